@@ -1,0 +1,1 @@
+"""The papermill recipes, shipped as notebooks."""

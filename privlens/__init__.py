@@ -1,0 +1,45 @@
+"""Make a language model private, then see what that cost and what it still leaks."""
+
+# The one hand-written module. These names are the public surface; each loads on first use, so that importing is quick.
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .data.corpus import Corpus as Corpus, load_corpus as load_corpus
+    from .data.sample import sample_corpus as sample_corpus
+    from .lenses.lens import Lens as Lens
+    from .lenses.similarity import rsa as rsa
+    from .mechanisms.privatizer import Privatizer as Privatizer
+    from .privacy.guarantee import Guarantee as Guarantee
+    from .runtime.errors import PrivlensError as PrivlensError, PrivlensWarning as PrivlensWarning
+    from .study.arms import Protection as Protection
+    from .study.results import Results as Results, load_results as load_results
+    from .study.study import Study as Study
+
+_HOMES = {
+    "Corpus": "data.corpus",
+    "Guarantee": "privacy.guarantee",
+    "Lens": "lenses.lens",
+    "Privatizer": "mechanisms.privatizer",
+    "PrivlensError": "runtime.errors",
+    "PrivlensWarning": "runtime.errors",
+    "Protection": "study.arms",
+    "Results": "study.results",
+    "Study": "study.study",
+    "load_corpus": "data.corpus",
+    "load_results": "study.results",
+    "rsa": "lenses.similarity",
+    "sample_corpus": "data.sample",
+}
+__all__ = list(_HOMES)
+__version__ = metadata.version("privlens")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'privlens' has no attribute {name!r}")
+    return getattr(import_module(f"privlens.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
