@@ -1,18 +1,21 @@
 """Make a language model private, then see what that cost and what it still leaks."""
 
-# The one hand-written module. These names are the public surface; each loads on first use, so that importing is quick.
+# Hand-written, like __main__.py. These names are the public surface; each loads on first use, so that importing is quick.
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .data.corpus import Corpus as Corpus, load_corpus as load_corpus
     from .data.sample import sample_corpus as sample_corpus
+    from .lenses.cka import cka as cka
     from .lenses.lens import Lens as Lens
-    from .lenses.similarity import rsa as rsa
+    from .lenses.rsa import rsa as rsa
+    from .mechanisms.checks import check_mechanism as check_mechanism
+    from .mechanisms.mechanism import Mechanism as Mechanism
     from .mechanisms.privatizer import Privatizer as Privatizer
     from .privacy.guarantee import Guarantee as Guarantee
     from .runtime.errors import PrivlensError as PrivlensError, PrivlensWarning as PrivlensWarning
-    from .study.arms import Protection as Protection
+    from .study.protections import Protection as Protection
     from .study.results import Results as Results, load_results as load_results
     from .study.study import Study as Study
 
@@ -20,15 +23,18 @@ _HOMES = {
     "Corpus": "data.corpus",
     "Guarantee": "privacy.guarantee",
     "Lens": "lenses.lens",
+    "Mechanism": "mechanisms.mechanism",
     "Privatizer": "mechanisms.privatizer",
     "PrivlensError": "runtime.errors",
     "PrivlensWarning": "runtime.errors",
-    "Protection": "study.arms",
+    "Protection": "study.protections",
     "Results": "study.results",
     "Study": "study.study",
+    "check_mechanism": "mechanisms.checks",
+    "cka": "lenses.cka",
     "load_corpus": "data.corpus",
     "load_results": "study.results",
-    "rsa": "lenses.similarity",
+    "rsa": "lenses.rsa",
     "sample_corpus": "data.sample",
 }
 __all__ = list(_HOMES)

@@ -7,6 +7,7 @@ __all__ = ['quiet', 'ModelSource', 'find_model', 'save_model']
 
 # %% ../../nbs/api/models/loading.ipynb #53a19694
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from ..runtime.errors import PrivlensError, warn
 from ..runtime.files import digest, digest_path
@@ -86,6 +88,22 @@ class ModelSource:
         import transformers
 
         return type(self.config) in getattr(transformers, f"AutoModelFor{head}")._model_mapping
+
+    @cached_property
+    def language_head(self) -> str | None:
+        """The language-model head whose weights the files hold: "MaskedLM", "CausalLM" or `None`."""
+        if not self.has_head("MaskedLM"):
+            return "CausalLM" if self.has_head("CausalLM") else None
+        names = [name for file in self.folder.glob("model*.safetensors") for name in self._tensor_names(file)]
+        return (
+            "MaskedLM"
+            if any(re.match(r"cls\.predictions|lm_head|vocab_|head\.|predictions", n) for n in names)
+            else None
+        )
+
+    def _tensor_names(self, file: Path) -> list[str]:
+        with self._loading("weights"), safe_open(file, "pt") as tensors:
+            return list(tensors.keys())
 
     def load(self, head: str | None = None, **options: Any) -> Any:
         """The model in float32 with a `head` such as "MaskedLM", or bare. Missing weights start from a fixed seed."""

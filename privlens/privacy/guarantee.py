@@ -23,7 +23,7 @@ FORMAT = 1
 class Guarantee(Settings):
     """A privacy claim in fields for programs and in plain words for people."""
 
-    kind: Literal["metric", "local", "none"]
+    kind: Literal["metric", "local", "partial-metric", "in-group", "none"]
     statement: str
     unit: str | None = None
     epsilon: Positive | None = None
@@ -51,6 +51,23 @@ class Guarantee(Settings):
         """This guarantee with more that it does not cover, and with more parameters."""
         update = {"not_covered": (*self.not_covered, *limits), "parameters": self.parameters | parameters}
         return self.model_copy(update=update)
+
+    def repeated(self, times: int) -> Self:
+        """The guarantee of `times` independent releases of the same text, taken together."""
+        if self.epsilon is None:
+            return self
+        parameters = self.parameters | {"draws": times, "epsilon_per_draw": self.epsilon}
+        total = f"ε = {times * self.epsilon:.10g}"
+        if "local_epsilon" in parameters:
+            parameters["local_epsilon"] *= times
+            total += f" (local ε = {parameters['local_epsilon']:.10g})" if self.kind != "local" else ""
+        statement = (
+            f"{total} in all, from {times} independent draws for each {self.unit}. What follows holds for one draw; "
+            f"together, every exponent in it is {times} times as large. {self.statement}"
+        )
+        return self.model_copy(
+            update={"epsilon": times * self.epsilon, "statement": statement, "parameters": parameters}
+        )
 
     def save(self, path: Path) -> None:
         """Write the guarantee file."""

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['remove', 'atomic', 'remove_drafts', 'files_in', 'write_text', 'write_json', 'read_json', 'locked', 'digest',
-           'digest_path']
+           'digest_path', 'code_digest']
 
 # %% ../../nbs/api/runtime/files.ipynb #cc54e65c
 import hashlib
@@ -14,6 +14,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -102,3 +103,10 @@ def digest_path(path: Path) -> str:
         with file.open("rb") as handle:
             hashes[file.relative_to(path).as_posix()] = hashlib.file_digest(handle, "sha256").hexdigest()
     return digest(hashes)
+
+
+@cache
+def code_digest() -> str:
+    """A hash of all of privlens that computes results. It stands for the version, and is stricter."""
+    package = Path(__file__).parents[1]
+    return digest([digest_path(file) for file in sorted(package.glob("*/*.py")) if file.parent.name != "views"])

@@ -39,14 +39,14 @@ def _work(folder: Path) -> None:
     import torch
     import torch.distributed as dist
 
-    from privlens.runtime.device import device
+    from privlens.runtime.device import PATIENCE, device
 
     job, size = read_json(folder / "job.json"), int(os.environ["WORLD_SIZE"])
     sys.path[:] = job["path"]
     if device().type == "cuda":
         torch.cuda.set_device(device())
     backend = "nccl" if torch.cuda.device_count() >= size and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, (folder / "group").as_uri(), rank=int(os.environ["RANK"]), world_size=size)
+    dist.init_process_group(backend, (folder / "group").as_uri(), PATIENCE, size, int(os.environ["RANK"]))
     resolve(job["function"])(**job["arguments"])
     dist.barrier()
     dist.destroy_process_group()
