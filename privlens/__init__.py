@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .mechanisms.privatizer import Privatizer as Privatizer
     from .privacy.guarantee import Guarantee as Guarantee
     from .runtime.errors import PrivlensError as PrivlensError, PrivlensWarning as PrivlensWarning
+    from .study.comparison import compare as compare
     from .study.protections import Protection as Protection
     from .study.results import Results as Results, load_results as load_results
     from .study.study import Study as Study
@@ -32,6 +33,7 @@ _HOMES = {
     "Study": "study.study",
     "check_mechanism": "mechanisms.checks",
     "cka": "lenses.cka",
+    "compare": "study.comparison",
     "load_corpus": "data.corpus",
     "load_results": "study.results",
     "rsa": "lenses.rsa",

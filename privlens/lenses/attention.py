@@ -67,10 +67,10 @@ class Attention(Lens):
         """It needs two sentences and two heads."""
         if subject.source.config.num_attention_heads < 2:
             return "the model has only one head in each layer"
-        return None if len(subject.material.test) > 1 else "it needs 2 held-out sentences"
+        return None if len(subject.material.unseen) > 1 else "it needs 2 held-out sentences"
 
     def _gather(self, subject: Subject) -> dict[str, Array]:
-        sentences = subject.material.test[: self.sentences]
+        sentences = subject.material.unseen[: self.sentences]
 
         def compute() -> dict[str, Array]:
             total: Any = 0

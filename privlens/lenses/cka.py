@@ -42,7 +42,7 @@ def centre(vectors: Array) -> Centred:
 
 def alignment(x: Centred, y: Centred) -> float:
     """CKA of two prepared sides."""
-    return float(np.clip(_row_terms(x.vectors, y.vectors).sum(), 0, 1))
+    return float(min(np.square(x.vectors.T @ y.vectors).sum(), 1))
 
 
 def _floor(x: Centred, y: Centred) -> float:

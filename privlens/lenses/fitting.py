@@ -35,34 +35,39 @@ def fit(
     *,
     batch_size: int,
     learning_rate: float,
-    rounds: int,
-    least: int = 20,
+    epochs: int,
+    least: int,
 ) -> float:
     """Minimise `loss` over batches of the numbers below `count`. Returns the best `dev_score`; higher is better."""
-    optimizer, batches = torch.optim.Adam(probe.parameters(), learning_rate, fused=True), _batches(count, batch_size)
+    optimizer, batches = (
+        torch.optim.Adam(probe.parameters(), betas=(0.9, 0.99), fused=True),
+        _batches(count, batch_size),
+    )
+    steps = max(least, epochs * -(-count // batch_size))
     best, weights, stale = -float("inf"), copy.deepcopy(probe.state_dict()), 0
-    for _ in range(rounds):
+    for part in torch.arange(steps).tensor_split(6):
         probe.train()
-        for _ in range(max(least, -(-count // batch_size))):
+        for step in part.tolist():
+            optimizer.param_groups[0]["lr"] = learning_rate * min(20 * (step + 1) / steps, 1 - step / steps)
             optimizer.zero_grad()
             loss(next(batches)).backward()
             optimizer.step()
         probe.eval()
         with torch.no_grad():
             score = dev_score()
-        stale = 0 if score > best + 1e-4 else stale + 1
-        if score > best:
+        stale = 0 if score > best or score == 0 else stale + 1  # an F1 of 0 has yet to start
+        if score >= best:
             best, weights = score, copy.deepcopy(probe.state_dict())
         if stale == 3:
             break
-        if stale:
-            optimizer.param_groups[0]["lr"] /= 2
     probe.load_state_dict(weights)
     return best
 
 
-def standardizer(train: Tensor) -> Callable[[Tensor], Tensor]:
-    """Scales each dimension to mean 0 and deviation 1 on `train`, so that layers and models of any scale train alike."""
-    deviation, mean = torch.std_mean(train[:: len(train) // 20_000 + 1].float(), 0, correction=0)
-    scale = 1 / deviation.clamp_min(1e-3 * float(deviation.mean()) + 1e-12)
-    return lambda vectors: (vectors - mean).mul_(scale)
+def standardizer(train: Tensor, centre: bool = True) -> Callable[[Tensor], Tensor]:
+    """Gives each dimension mean 0 (with `centre`) and size 1 on `train`, so that layers of any scale train alike."""
+    sample = train[:: len(train) // 20_000 + 1].float()
+    mean = sample.mean(0) * centre
+    size = (sample - mean).square().mean(0).sqrt()
+    scale = 1 / size.clamp_min(1e-3 * float(size.mean()) + 1e-12)
+    return lambda vectors: vectors.to(torch.float32, copy=True).sub_(mean).mul_(scale)

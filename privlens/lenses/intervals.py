@@ -7,6 +7,7 @@ __all__ = ['Array', 'RESAMPLES', 'resampled_sums', 'interval', 'ratio']
 
 # %% ../../nbs/api/lenses/intervals.ipynb #847f1143
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,17 @@ Array = NDArray[Any]
 RESAMPLES = 1000
 
 
+@lru_cache(maxsize=4)
+def _weights(count: int) -> Array:
+    rng = seeded(0, "bootstrap", count)
+    rows = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+    return np.stack([row.astype(np.uint8) for row in rows])
+
+
 def resampled_sums(values: ArrayLike) -> Array:
     """`[RESAMPLES, …]`: the sum of `values` over its first axis, in each resample of that axis."""
     values = np.asarray(values, np.float64)
-    rng, count = seeded(0, "bootstrap", len(values)), len(values)
-    weights = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-    return np.stack([np.einsum("i,i...->...", weight, values) for weight in weights])
+    return np.concatenate([np.tensordot(weights, values, 1) for weights in np.split(_weights(len(values)), 10)])
 
 
 def interval(value: float, draws: ArrayLike) -> dict[str, Any]:

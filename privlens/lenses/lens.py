@@ -9,6 +9,7 @@ __all__ = ['Row', 'LENSES', 'GROUPS', 'Lens', 'build_lenses']
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from ..data.annotations.sources import EDGE_TASKS
 from .subject import Subject
 from ..runtime.errors import PrivlensError
 from ..runtime.plugins import build
@@ -50,7 +51,14 @@ LENSES = {
     "content": "privlens.lenses.surface:Content",
     "order": "privlens.lenses.surface:Order",
 }
-GROUPS = {"surface": ["length", "content", "order"]}
+LENSES |= {task: f"privlens.lenses.edge:{task.capitalize()}" for task in (*EDGE_TASKS, "custom")}
+LENSES |= {task: f"privlens.lenses.structural:{task.capitalize()}" for task in ("depth", "distance")}
+GROUPS = {
+    "surface": ["length", "content", "order"],
+    "edge": [*EDGE_TASKS, "custom"],
+    "structural": ["depth", "distance"],
+}
+GROUPS["probes"] = [name for group in GROUPS.values() for name in group]
 
 
 def _expand(spec: object) -> list[object]:

@@ -17,7 +17,7 @@ from .cka import alignment, centre, cka_with_interval
 from .intervals import Array
 from .lens import Lens, Row
 from .rsa import MOST_ITEMS, Constant, rank_pairs, rsa_with_interval
-from .subject import Subject
+from .subject import Subject, matching_layer
 from ..runtime.errors import warn
 from ..runtime.progress import progress
 
@@ -41,12 +41,12 @@ class _Similarity(Lens):
 
     def unfit(self, subject: Subject) -> str | None:
         """It needs 10 sentences."""
-        count = len(subject.material.test)
+        count = len(subject.material.unseen)
         return f"it needs 10 held-out sentences, and there are {count}" if count < 10 else None
 
     def measure(self, subject: Subject) -> Iterator[Row]:
         """A row for each layer; `n` is the number of sentences."""
-        sentences, reference = subject.material.test[: self.sentences], subject.reference
+        sentences, reference = subject.material.unseen[: self.sentences], subject.reference
         ours, theirs = subject.sentence_vectors(sentences), reference.sentence_vectors(sentences)
         columns = {}
         for layer in reference.layers if self.matrix else []:
@@ -54,7 +54,7 @@ class _Similarity(Lens):
                 columns[layer] = self._slim(self._prepare(theirs[layer].astype(np.float64)))
         with progress(f"{subject.name}: {self.name}", len(subject.layers), " layers") as bar:
             for layer in subject.layers:
-                match = int(layer * reference.depth / subject.depth + 0.5)
+                match = matching_layer(layer, subject.depth, reference.depth)
                 row = {"measure": self.name, "layer": layer, "n": len(sentences), "reference_layer": match}
                 try:
                     one = self._prepare(ours[layer].astype(np.float64))

@@ -48,8 +48,9 @@ def _answer(inputs: Sequence[Tensor], answers: Sequence[Tensor]) -> tuple[float,
             lambda: float((probe(inputs[1]).argmax(1) == answers[1]).float().mean()),
             len(answers[0]),
             batch_size=128,
-            learning_rate=1e-3,
-            rounds=20,
+            learning_rate=3e-3,
+            epochs=3,
+            least=150,
         )
     return dev, probe(inputs[2]).argmax(1) == answers[2]
 
@@ -117,7 +118,7 @@ class _Surface(Lens):
 
 # %% ../../nbs/api/lenses/surface.ipynb #df0f7457
 class Length(_Surface):
-    """Which of five classes of length is the sentence in? `paper_bins` cuts at 35, 41, 46 and 52 words, not by quantile."""
+    """Which of five classes of length is it in? `paper_bins` cuts at 35, 41, 46 and 52 words, not by quantile."""
 
     paper_bins: bool = False
 

@@ -24,7 +24,7 @@ PAPER_BINS = (35, 41, 46, 52)
 
 @dataclass(frozen=True, repr=False)
 class Questions:
-    """For each question: its sentence, the places of the words it asks about `[questions, words, 2]`, and its answer."""
+    """For each question: its sentence, the places of its words `[questions, words, 2]`, and its answer."""
 
     sentences: Array
     places: Array

@@ -74,9 +74,9 @@ def check_mechanism(
     draws: int = 50_000,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Test a mechanism, given as to `Privatizer`. Returns a row, with `passed` and `detail`, for each check that applies.
+    """Test a mechanism, given as to `Privatizer`. Returns `passed` and `detail` for each check that applies.
 
-    `reference(word, epsilon, rng)` gets a batch of one word. It returns the exact probability of each candidate (floats),
+    `reference(word, epsilon, rng)` gets a batch of one word. It returns each candidate's exact probability (floats),
     or many draws from an independent sampler (integers). The bound is checked only if the mechanism claims one.
     """
     mechanism, vocabulary = build_mechanism(mechanism), small_vocabulary()

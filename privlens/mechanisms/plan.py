@@ -75,7 +75,7 @@ class Tally:
 # %% ../../nbs/api/mechanisms/plan.ipynb #4669c639
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Everything that is fixed before any protected word is seen. `keep` and `coverage` are shares of the public text."""
+    """What is fixed before any protected word is seen. `keep` and `coverage` are shares of the public text."""
 
     mechanism: Mechanism
     vocabulary: Vocabulary
@@ -127,12 +127,12 @@ class Plan:
 def _limits(unit: str) -> list[str]:
     shown = "the number of words in each record" + (", the number of pieces in each word" if unit == "piece" else "")
     return [
-        f"The shape of the text: {shown}, the number, order and boundaries of records, and which are empty. These show, "
-        "and are treated as public. Punctuation marks count as words.",
+        f"The shape of the text: {shown}, the number, order and boundaries of records, and which are empty. These "
+        "show, and are treated as public. Punctuation marks count as words.",
         "Redaction. A word in the vocabulary, a name too, may be drawn as itself. This is deniability: a reader cannot "
         "be sure that it was there.",
-        "Whole texts and people. The bound is for one word, and weakens with each further word, so a repeated name, the "
-        "topic or the author may still be inferred.",
+        "Whole texts and people. The bound is for one word, and weakens with each further word, so a repeated name, "
+        "the topic or the author may still be inferred.",
         "Repeated release. Privatizing the same text again spends ε again, and the amounts add up.",
         "Anything beside the text, such as other columns, an index or file names.",
         "Vectors, a tokenizer or a public text that derive from the protected text, or an ε chosen by looking at it.",

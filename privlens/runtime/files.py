@@ -109,4 +109,4 @@ def digest_path(path: Path) -> str:
 def code_digest() -> str:
     """A hash of all of privlens that computes results. It stands for the version, and is stricter."""
     package = Path(__file__).parents[1]
-    return digest([digest_path(file) for file in sorted(package.glob("*/*.py")) if file.parent.name != "views"])
+    return digest([digest_path(file) for file in sorted(package.glob("*/**/*.py")) if file.parent.name != "views"])

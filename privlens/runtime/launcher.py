@@ -40,6 +40,9 @@ def _environment(processes: int) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         "OMP_NUM_THREADS": str(max(1, cores // processes)),
+        # glibc would hand each step's large tensors back to the system, and fault them in again at the next.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**29),
         **os.environ,
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         "GLOO_SOCKET_IFNAME": loopback,

@@ -21,33 +21,39 @@ Event = dict[str, Any]
 
 
 class Display:
-    """Draws events: a note, a warning, or the state of a named bar."""
+    """Draws events: a note, a warning, or a bar's state. A bar inside another shows as that one's status."""
 
     def __init__(self) -> None:
-        self._bars: dict[str, Any] = {}
+        self._label: str | None = None
+        self._bar: Any = None
 
     def __call__(self, event: Event) -> None:
+        """Draw one event."""
         if "note" in event:
             tqdm.write(event["note"], file=sys.stderr)
             return
         if "warning" in event:
             warn(event["warning"])
             return
-        label = event["label"]
-        if label not in self._bars:
-            self._bars[label] = tqdm(
-                desc=label, total=event["total"], initial=event["done"], unit=event["unit"], ncols=110, mininterval=1
-            )
-        bar = self._bars[label]
-        bar.set_postfix_str(event["status"], refresh=False)
-        bar.update(event["done"] - bar.n)
+        if self._label is None:
+            sizes = {"total": event["total"], "initial": event["done"], "unit": event["unit"]}
+            self._label = event["label"]
+            self._bar = tqdm(desc=self._label, **sizes, ncols=110, mininterval=1, miniters=0, delay=0.5, smoothing=0)
+        if event["label"] != self._label:
+            count = f"{event['done']}" + (f"/{event['total']}" if event["total"] else "")
+            self._bar.set_postfix_str("" if event["closed"] else f"{event['label']} {count}", refresh=False)
+            self._bar.update(0)
+            return
+        self._bar.set_postfix_str(event["status"], refresh=False)
+        self._bar.update(event["done"] - self._bar.n)
         if event["closed"]:
-            self._bars.pop(label).close()
+            self.close()
 
     def close(self) -> None:
-        """End the bars that are still open."""
-        while self._bars:
-            self._bars.popitem()[1].close()
+        """End the bar, if one is open."""
+        if self._label is not None:
+            self._bar.close()
+            self._label = None
 
 
 _sink: Callable[[Event], None] = Display()

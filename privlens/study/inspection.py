@@ -9,6 +9,7 @@ __all__ = ['inspect_file']
 from pathlib import Path
 from typing import Any
 
+from ..data.annotations.sources import holds_annotations, load_annotations
 from ..data.corpus import load_corpus
 from ..data.decoding import extension
 from ..data.delimited import plain_name
@@ -17,14 +18,25 @@ from ..data.words import split_words
 from ..mechanisms.vector_files import count_vectors, looks_like_vectors
 
 # %% ../../nbs/api/study/inspection.ipynb #2eea3fe4
+def _annotations(path: Path) -> dict[str, Any]:
+    found = [source.describe() for source in load_annotations(path)]
+    if len(found) == 1:
+        return found[0]
+    probes = list(dict.fromkeys(probe for source in found for probe in source["probes"]))
+    return {"format": "annotations", "records": sum(s["records"] for s in found), "probes": probes, "datasets": found}
+
+
 def inspect_file(path: Path, column: str | None = None, **reading: Any) -> dict[str, Any]:
-    """`format`, `records`, and what else is known of a table, a text file, a folder of them or a vector file."""
+    """`format`, `records`, and what else is known of a table, a text, annotations, a folder of them or a vector file."""
+    if column is None and not any(reading.values()):
+        if not path.is_dir() and extension(path) not in FORMATS and looks_like_vectors(path):
+            return count_vectors(path)
+        if holds_annotations(path):
+            return _annotations(path)
     if path.is_dir():
         corpus = load_corpus(path, text=column, **reading)
         counts = {"records": len(corpus), "files": len(corpus.files), "words": corpus.words}
         return {"format": "folder", **counts, "skipped": dict(corpus.skipped)}
-    if column is None and extension(path) not in FORMATS and looks_like_vectors(path):
-        return count_vectors(path)
     table = read_table(path, column, **reading)
     found: dict[str, Any] = {"format": table.format, "records": table.records, "encoding": table.encoding}
     if table.layout is not None:

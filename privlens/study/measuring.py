@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..data.annotations.sources import PARTS
 from ..data.writing import spreadsheet_text
 from ..lenses.lens import Lens, Row
-from ..lenses.subject import Subject
+from ..lenses.subject import Subject, matching_layer
 from ..runtime.errors import PrivlensError
 from ..runtime.files import read_json, remove, write_json, write_text
 from ..runtime.plugins import has_source, identity
-from ..runtime.progress import note
+from ..runtime.progress import note, progress
 from .folder import Stage, stage_key, write_run
 from .results import ARM_COLUMNS, COLUMNS, Results, load_results
 
@@ -41,6 +42,11 @@ class Log:
         finished = stage.finished()
         (self.reused if finished else self.done).append(f"{stage.folder.name}/{stage.name}")
         return not finished
+
+    def tell(self, message: str) -> None:
+        """Say it now, and in the report."""
+        self.notes.append(message)
+        note(message)
 
     def skipped(self, where: str, counts: Mapping[str, int]) -> None:
         """Note what was left out."""
@@ -77,22 +83,28 @@ def _measure(subject: Subject, lens: Lens, folder: Path, log: Log) -> list[Row]:
 
 def measure_all(subjects: Sequence[Subject], lenses: Sequence[Lens], folder: Path, log: Log) -> list[Row]:
     """Every fitting lens's rows for every subject, one model in memory at a time besides the reference."""
+    material = subjects[0].material
+    log.skipped("The lenses left out", material.skipped)
+    for source in material.annotations:
+        sizes = ", ".join(f"{len(part):,} {name}" for name, part in zip(PARTS, source.parts, strict=True))
+        log.notes.append(f"Annotations {source.name} ({source.format}): {sizes} sentences. Split: {source.split}.")
     rows, left_out = [], defaultdict[str, dict[str, list[str]]](lambda: defaultdict(list))
-    for subject in subjects:
-        for lens in lenses:
-            if reason := lens.unfit(subject):
-                left_out[reason][lens.name].append(subject.name)
-                continue
+    with progress("Measuring", len(subjects) * len(lenses), " lenses") as bar:
+        for subject in subjects:
             about = {"arm": subject.name, "reference": subject.reference.name}
-            rows += [about | row for row in _measure(subject, lens, folder / "arms" / subject.name, log)]
-        subject.unload()
-        subject.reference.unload()
+            for lens in lenses:
+                if reason := lens.unfit(subject):
+                    left_out[reason][lens.name].append(subject.name)
+                else:
+                    rows += [about | row for row in _measure(subject, lens, folder / "arms" / subject.name, log)]
+                bar.advance()
+            subject.unload()
+            subject.reference.unload()
     for reason, names in left_out.items():
         listed = (
             name + (f" for {', '.join(arms)}" if len(arms) < len(subjects) else "") for name, arms in names.items()
         )
-        log.notes.append(f"Left out {', '.join(listed)}: {reason}.")
-        note(log.notes[-1])
+        log.tell(f"Left out {', '.join(listed)}: {reason}.")
     for cache in {subject.cache for subject in subjects}:  # what belongs to models that are gone
         live = {one.cache_folder for subject in subjects for one in (subject, subject.reference)}
         for stale in set(cache.glob("*")) - live:
@@ -100,20 +112,27 @@ def measure_all(subjects: Sequence[Subject], lenses: Sequence[Lens], folder: Pat
     return rows
 
 # %% ../../nbs/api/study/measuring.ipynb #dd722dd9
-def _add_differences(rows: Sequence[Row], depths: Mapping[str, int]) -> None:
-    found = {(row["arm"], row["measure"], row["dataset"], row.get("layer")): row for row in rows}
-    for row in rows:
-        if row["arm"] == row.get("reference") or row.get("reference") not in depths:
-            continue
-        layer = row.get("layer")
-        match = None if layer is None else int(layer * depths[row["reference"]] / depths[row["arm"]] + 0.5)
-        other = found.get((row["reference"], row["measure"], row["dataset"], match))
-        if other is None or other.get("pairing") != row.get("pairing"):
-            continue
-        row["difference"], row["reference_layer"] = row["value"] - other["value"], match
+def _pair(row: Row, other: Row | None, column: str) -> None:
+    if other is not None and other.get("pairing") == row.get("pairing"):
+        row[column] = row["value"] - other["value"]
         if row.get("draws") and other.get("draws"):
             ends = np.nanquantile(np.subtract(row["draws"], other["draws"]), [0.025, 0.975])
-            row["difference_low"], row["difference_high"] = ends
+            row[f"{column}_low"], row[f"{column}_high"] = ends
+
+
+def _add_differences(rows: Sequence[Row], depths: Mapping[str, int]) -> None:
+    found = {(row["arm"], row["measure"], row["dataset"], row.get("layer")): row for row in rows}
+    ranked = sorted((row for row in rows if "dev" in row), key=lambda row: (row["dev"], row.get("layer") or 0))
+    chosen = {(row["arm"], row["measure"], row["dataset"]): row for row in ranked}
+    for row in rows:
+        what, layer, reference = (row["measure"], row["dataset"]), row.get("layer"), row.get("reference")
+        if "dev" in row:
+            row["chosen"] = row is chosen[row["arm"], *what]
+            _pair(row, found.get((row["arm"], *what, 0)) if layer else None, "gain")
+        if reference != row["arm"] and reference in depths:
+            row["reference_layer"] = layer and matching_layer(layer, depths[row["arm"]], depths[reference])
+            _pair(row, found.get((reference, *what, row["reference_layer"])), "difference")
+            _pair(row, chosen.get((reference, *what)) if row.get("chosen") else None, "chosen_difference")
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:

@@ -40,7 +40,7 @@ class PrivatizedWords(Protection):
 
     @classmethod
     def from_spec(cls, spec: Mapping[str, Any], model: str) -> Self:
-        """From a mechanism's `name` with its own, the privatizer's and this class's settings. The vectors default to `model`."""
+        """From a mechanism's `name` with its own, the privatizer's and these settings. Vectors default to `model`'s."""
         rest = dict(spec)
         own = {name: rest.pop(name) for name in ("target", "draws") if name in rest}
         shared = {name: rest.pop(name) for name in Choice.model_fields if name in rest and name != "mechanism"}

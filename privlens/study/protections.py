@@ -45,7 +45,7 @@ class Protection(Settings):
         return no_guarantee(f"the protection {self.name} states none.")
 
     def is_public(self) -> bool:
-        """Whether it uses nothing of the corpus but the text it is handed. Only then does an earlier step's claim hold."""
+        """Whether it uses nothing of the corpus but the text it is handed. If not, it voids an earlier step's claim."""
         return False
 
     def _check(self, corpus: Corpus) -> None:

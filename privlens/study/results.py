@@ -22,8 +22,23 @@ from .folder import read_run
 
 # %% ../../nbs/api/study/results.ipynb #a8a82365
 ARM_COLUMNS = ("arm", "protection", "epsilon", "epsilon_kind", "delta", "unit", "keep", "seed")
-COLUMNS = (*ARM_COLUMNS, "dataset", "measure", "layer", "value", "low", "high", "n", "floor", "dev")
-COLUMNS += ("reference", "reference_layer", "difference", "difference_low", "difference_high")  # type: ignore[assignment]
+_PAIRED = [f"{name}{end}" for name in ("difference", "chosen_difference", "gain") for end in ("", "_low", "_high")]
+COLUMNS = (
+    *ARM_COLUMNS,
+    "dataset",
+    "measure",
+    "layer",
+    "value",
+    "low",
+    "high",
+    "n",
+    "floor",
+    "dev",
+    "chosen",
+    "reference",
+    "reference_layer",
+    *_PAIRED,
+)
 _TEXT = ("arm", "protection", "epsilon_kind", "unit", "dataset", "measure", "reference")
 
 
@@ -47,7 +62,7 @@ def _read_csv(path: Path) -> pd.DataFrame:
 
 # %% ../../nbs/api/study/results.ipynb #1ccf2137
 class Results:
-    """A finished run. `table` has the final figures, `curves` the learning curves, and `guarantees` each arm's claim."""
+    """A finished run. `table` has the final figures, `curves` the learning curves, `guarantees` each arm's claim."""
 
     def __init__(self, folder: Path, run: Mapping[str, Any]) -> None:
         self.folder, self._run = folder, run
@@ -64,6 +79,8 @@ class Results:
     @property
     def summary(self) -> list[str]:
         """The findings in plain sentences."""
+        if self._run["kind"] == "comparison":
+            return findings.summarize_comparison(self.table)
         return findings.summarize(self.table, self._run["arms"])
 
     def __repr__(self) -> str:
@@ -79,7 +96,7 @@ class Results:
         return list(resolve("privlens.views.figures:available")(self))
 
     def plot(self, name: str) -> Any:
-        """A plotly figure: "curves", "tradeoff", "probes", "attention", or the name of a measure, such as "rsa"."""
+        """A plotly figure: one of `figures`, such as "tradeoff", "probes" or the name of a measure."""
         return resolve("privlens.views.figures:plot")(self, name)
 
     def report(self) -> Path:
@@ -91,6 +108,8 @@ class Results:
 
         Models of one corpus compose, so each export is recorded, and a later one's guarantee lists the earlier ones.
         """
+        if self._run["kind"] != "study":
+            raise PrivlensError("A comparison trains no model, so it has none to export.")
         if arm not in self._run["arms"]:
             raise unknown("arm", arm, self._run["arms"])
         target, model = Path(to).expanduser(), self.folder / "arms" / arm / "model"

@@ -31,7 +31,10 @@ from .parameters import assignments
 from .results import Results, load_results
 
 # %% ../../nbs/api/study/running.ipynb #748056e4
-RECIPES = {"text_privatization": "privlens.study.text_privatization:TextPrivatization"}
+RECIPES = {
+    "text_privatization": "privlens.study.text_privatization:TextPrivatization",
+    "compare_models": "privlens.study.compare_models:CompareModels",
+}
 
 
 def recipe_path(recipe: str) -> Path:

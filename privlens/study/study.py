@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from pydantic import Field
 
+from ..data.annotations.sources import load_annotations
 from ..data.corpus import load_corpus
 from ..data.splits import split_corpus
 from ..data.words import split_words
@@ -64,10 +65,10 @@ class _Launch(Settings):
 class Study:
     """Checks everything and trains nothing; `run` does the work.
 
-    `corpus` is a `Corpus` or anything that `load_corpus` reads. `arms` maps names to protections, and `controls` are the
-    unprotected arms beside them. `learning_rate` defaults to 0.064 / the model's width, `eval_every` (which also sets the
-    checkpoints) to an eighth of the steps, and `dropout` to the model's own. With `show_text`, the report's example is a
-    sentence of the corpus instead of a public one.
+    `corpus` is a `Corpus` or anything that `load_corpus` reads. `arms` maps names to protections, and `controls` are
+    the unprotected arms beside them. `learning_rate` defaults to 0.064 / the model's width, `eval_every` (which also
+    sets the checkpoints) to an eighth of the steps, and `dropout` to the model's own. With `show_text`, the report's
+    example is a sentence of the corpus instead of a public one. `annotations` are for the probes, as in `compare`.
     """
 
     def __init__(
@@ -77,7 +78,8 @@ class Study:
         model: str | Path,
         arms: Mapping[str, Any],
         task: Any = "masked-lm",
-        measures: Sequence[Any] = ("perplexity", "rsa", "surface", "attention"),
+        measures: Sequence[Any] = ("perplexity", "rsa", "probes", "attention"),
+        annotations: Any = None,
         steps: int = 200,
         batch_size: int = 16,
         learning_rate: float | None = None,
@@ -92,7 +94,7 @@ class Study:
         given = locals() | {"model": os.fspath(model) if isinstance(model, os.PathLike) else model}
         self._design = design = _Design(**{name: given[name] for name in _Design.model_fields})
         self._objective, self._lenses = build_objective(task), build_lenses(measures)
-        self._corpus = load_corpus(corpus)
+        self._corpus, self._annotations = load_corpus(corpus), load_annotations(annotations)
         self._splits = split_corpus(self._corpus, design.held_out)
         self._source = source = find_model(design.model)
         head = self._objective.head
@@ -165,8 +167,7 @@ class Study:
         return after and {"before": " ".join(split_words(PUBLIC_SENTENCE)), "after": after}
 
     def _measure(self, out: Path, log: Log) -> list[Row]:
-        material = make_material(self._corpus.name, self._splits)
-        log.skipped("The lenses left out", material.skipped)
+        material = make_material(self._corpus.name, self._splits, self._annotations)
         has_baseline, subjects = "baseline" in self._design.controls, list[Subject]()
         reference = None if has_baseline else Subject("the starting model", self._source, material, out / "cache")
         for arm in self._arms:
@@ -185,7 +186,8 @@ class Study:
         """Do the stages that `out` does not hold yet. More than one process trains under torchrun."""
         out, processes, log = Path(out).expanduser().resolve(), _Launch(processes=processes).processes, Log()
         corpus, splits, config = self._corpus, self._splits, self._source.config
-        with claimed(out, "study", [*corpus.files, self._source.folder]):
+        annotated = [file for source in self._annotations for file in source.files]
+        with claimed(out, "study", [*corpus.files, *annotated, self._source.folder]):
             log.skipped("The corpus had", corpus.skipped)
             self._train(out, processes, log)
             rows, arms, curves = self._measure(out, log), {}, []

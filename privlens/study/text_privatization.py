@@ -39,6 +39,7 @@ class TextPrivatization(Parameters):
     batch_size: Count
     learning_rate: Positive | None
     measures: Annotated[list[Spec], Several]
+    annotations: Annotated[list[str], Several] | None
     sentences: Annotated[int, Field(ge=10)]
     held_out: Share
     seed: Seed
@@ -60,7 +61,7 @@ class TextPrivatization(Parameters):
 
         shared = self.model_dump(include={"unit", "public_text", "noise_seed", "target", "draws"})
         mechanism = self.mechanism if isinstance(self.mechanism, dict) else {"name": self.mechanism}
-        strength, values = ("epsilon", self.epsilon) if self.epsilon else ("keep", self.keep or [0.8, 0.5, 0.2])
+        strength, values = ("epsilon", self.epsilon) if self.epsilon else ("keep", self.keep or [0.5, 0.3, 0.1])
         arms = {}
         for value in sorted(set(values), reverse=True):
             arm = PrivatizedWords.from_spec(shared | mechanism | {strength: value}, self.vectors or self.model)
@@ -89,4 +90,4 @@ class TextPrivatization(Parameters):
         passed = self.model_dump(
             include={"model", "steps", "batch_size", "learning_rate", "held_out", "seed", "show_text"}
         )
-        return Study(corpus, arms=self._arms(), measures=lenses, **passed)
+        return Study(corpus, arms=self._arms(), measures=lenses, annotations=self.annotations, **passed)

@@ -26,7 +26,7 @@ IGNORE = -100
 
 @dataclass(frozen=True, repr=False)
 class TrainingText:
-    """What a model trains on. Each of `targets` has a word to predict for each of `words`; by default it is that word."""
+    """What a model trains on. Each of `targets` has a word to predict for each of `words`; by default, itself."""
 
     words: Records
     targets: tuple[Records, ...] = ()

@@ -36,6 +36,7 @@ class MeanGradient(GradientRule):
         buffer = torch.zeros(sum(weight.numel() for weight in weights) + 1, device=model.device)
         for weight, part in zip(weights, buffer[:-1].split([weight.numel() for weight in weights]), strict=True):
             weight.grad = part.view_as(weight)
+        model.get_input_embeddings().sparse = True  # a step looks up few rows; they are added into the dense buffer
 
         def backward(batch: Sequence[Item]) -> float:
             buffer.zero_()

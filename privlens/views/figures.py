@@ -13,8 +13,9 @@ from typing import Any
 import pandas as pd
 
 from ..runtime.errors import unknown
-from ..study.findings import key_rows
+from ..study.findings import is_skill, key_rows
 from ..study.results import Results
+from . import skills
 from .theme import add_trace, arm_styles, cell, error_bars, panels, plain
 
 # %% ../../nbs/api/views/figures.ipynb #75bb2783
@@ -26,8 +27,8 @@ _TITLES = {
     "attention.divergence": "Mean divergence between heads (nats)",
     "words.kept": "Share of words kept",
 }
-_SCORES = {"f1": "F1", "uuas": "UUAS", "root": "Root accuracy", "spearman": "Spearman's ρ"}
-_LOG_AXIS = {"type": "log", "minorloglabels": "complete"}
+_SCORES = {"f1": "F1", "uuas": "UUAS", "root_accuracy": "Root accuracy", "spearman": "Spearman's ρ", "mdl": "Bits"}
+_LOG_AXIS = {"type": "log", "minorloglabels": "complete", "nticks": 6}
 
 
 def measure_title(measure: str) -> str:
@@ -53,7 +54,7 @@ def by_layer(results: Results, measures: Sequence[str]) -> Any:
     """A panel for each measure and data set, with a line for each arm and the floor if there is one."""
     table = results.table[results.table.measure.isin(measures)]
     groups = [(m, rows) for m in measures for _, rows in table[table.measure == m].groupby("dataset", sort=False)]
-    several = table.dataset.nunique() > 1
+    several = len(groups) > 1 and table.dataset.nunique() > 1
     names = [m.split(".")[1].capitalize() if m.startswith("probe.") else "" for m, _ in groups]
     titles = [
         f"{name} ({rows.dataset.iloc[0]})" if several else name for name, (_, rows) in zip(names, groups, strict=True)
@@ -185,11 +186,18 @@ def available(results: Results) -> dict[str, Callable[[], Any]]:
     table, figures = results.table, dict[str, Callable[[], Any]]()
     if len(results.curves):
         figures["curves"] = partial(curves, results)
-    if _axes(results, _tradeoff_rows(results)):
+    if len(results.curves) and _axes(results, _tradeoff_rows(results)):
         figures["tradeoff"] = partial(tradeoff, results)
     layered = table.measure[table.layer.notna()].unique().tolist()
-    if probes := [measure for measure in layered if measure.startswith("probe.")]:
+    if probes := [measure for measure in layered if is_skill(measure)]:
         figures["probes"] = partial(by_layer, results, probes)
+    if len(skills.loss_rows(results)):
+        figures["losses"] = partial(skills.losses, results)
+    if skills.parses(results):
+        figures["tree"] = partial(skills.tree, results)
+    for measure in ("rsa", "cka"):
+        if skills.matrix_entries(results, measure):
+            figures[f"{measure}.matrix"] = partial(skills.matrix, results, measure)
     if _maps(results):
         figures["attention"] = partial(attention, results)
     for measure in table.measure.unique():

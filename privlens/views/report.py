@@ -15,6 +15,7 @@ from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from ..runtime.files import write_text
+from ..study.findings import probe_table
 from ..study.results import Results
 from .figures import available
 
@@ -36,11 +37,19 @@ _SECTIONS = {
         "all pairs. A reseeded arm shows how far training alone moves it.",
     ),
     "cka": ("Similarity by layer: CKA", "Linear CKA is 1 if two layers agree up to rotation and scale."),
+    "rsa.matrix": ("Every layer against every layer: RSA", "A bright diagonal means that like depths do like work."),
+    "cka.matrix": ("Every layer against every layer: CKA", "The same, by CKA."),
     "probes": (
         "Probes",
         "A small classifier reads a frozen layer and answers a question about the text. It is scored on test data. "
         "The dotted floor is what it would score with no information.",
     ),
+    "losses": (
+        "What each skill loses",
+        "Each model is taken at its best layer on dev. The intervals are paired: both models are scored on the same "
+        "resamples of the test sentences.",
+    ),
+    "tree": ("A predicted parse", "Above the words is the gold tree, and below them the distance probe's."),
     "attention": (
         "Attention maps",
         "Each point is a head, and near heads attend alike: distances approximate the Jensen–Shannon divergence. The "
@@ -105,6 +114,7 @@ def write_report(results: Results) -> Path:
         before=next((example["before"] for example in examples.values()), None),
         examples={name: _marked(example) for name, example in examples.items()},
         sections=_sections(results),
+        probes=probe_table(results.table).to_html(index=False, border=0),
         plotly=get_plotlyjs(),
         **_guarantees(results),
     )

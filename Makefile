@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+PACKAGING := settings.ini pyproject.toml setup.py constraints.txt
+
+.PHONY: demo test test-slow export outputs lint drift docs
+
+demo: .venv/installed
+	$(BIN)/privlens demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+	TQDM_DISABLE=1 $(BIN)/nbdev-test --path nbs/api --n-workers 2
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow
+
+# After editing a notebook.
+export: .venv/installed-dev
+	$(BIN)/ruff format nbs tests benchmarks tools
+	$(BIN)/nbdev-clean
+	$(BIN)/python tools/export.py
+
+# Run the API notebooks and keep their outputs, which the docs show.
+outputs: .venv/installed-dev
+	TQDM_DISABLE=1 PLOTLY_RENDERER=plotly_mimetype $(BIN)/nbdev-test --path nbs/api --n-workers 2 --save
+	$(BIN)/nbdev-clean
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check nbs tests benchmarks tools
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+drift: .venv/installed-dev
+	$(BIN)/python tools/export.py --check
+
+docs: .venv/installed-dev
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH: see the contributing guide."; exit 2; }
+	$(BIN)/nbdev-docs --n-workers 0
+
+.venv/installed: $(PACKAGING)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "privlens needs Python 3.11 or later: set PYTHON.")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing privlens and PyTorch into .venv. This takes a few minutes."
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) '.[dev]'
+	touch $@

@@ -1,0 +1,146 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, command, snapshot
+
+from privlens import load_results
+from privlens.study.running import recipe_path
+
+
+@pytest.fixture
+def small(toy_model, texts, tmp_path, monkeypatch):
+    """Parameters for a run of a few seconds, from a working folder that holds its corpus."""
+    monkeypatch.chdir(tmp_path)
+    rows = (json.dumps({"007": f"{text} Zbigniew Quxley."}) for text in texts)
+    Path("my {notes}.jsonl").write_text("\n".join(rows))
+    given = {"corpus": "my {notes}.jsonl", "model": toy_model, "steps": "3", "measures": "perplexity,rsa"}
+    return [part for pair in given.items() for part in ("-p", *pair)]
+
+
+def papermill(*arguments):
+    run = [sys.executable, "-m", "papermill", recipe_path("text_privatization"), *arguments]
+    return subprocess.run(run, capture_output=True, text=True)
+
+
+def test_privlens_run(small):
+    Path("p.yaml").write_text("learning_rate: 1e-3\nkeep: [0.3, 0.5]\nsteps: 999\n")
+    run = command("run", "text_privatization", *small, "-p", "text", "007", "-f", "p.yaml", "--out", "a {run}")
+    result = subprocess.run(run, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "last-layer RSA" in result.stdout and result.stdout.strip().endswith("report.html")
+    results = load_results("a {run}")
+    assert list(results.guarantees) == ["baseline", "reseeded", "laplace-keep-0.5", "laplace-keep-0.3", "random"]
+    assert (results._run["settings"]["steps"], results._run["settings"]["learning_rate"]) == (3, 1e-3)
+    notebook = Path("a {run}/recipe.ipynb").read_text()
+    assert "plotly.v1+json" in notebook and len(notebook) < 300_000
+    assert "uxley" not in notebook + result.stdout + result.stderr
+
+
+def test_plain_papermill(small):
+    Path("run").mkdir()
+    given = ["-r", "text", "007", "-p", "epsilon", "[20, 40]", "-p", "show_text", "false", "-p", "processes", "1"]
+    result = papermill("run/executed.ipynb", *small, *given, "-p", "out", "run")
+    assert result.returncode == 0, result.stderr
+    assert load_results("run").headline["metric ε"].dropna().tolist() == [40, 20]
+    assert "public sentence" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"), [("epsilom", "1", "Did you mean 'epsilon'"), ("steps", "many", "Invalid steps")]
+)
+def test_plain_papermill_refuses_a_wrong_parameter(name, value, message, tmp_path):
+    result = papermill(tmp_path / "executed.ipynb", "-p", name, value, "-p", "out", tmp_path / "run")
+    assert result.returncode != 0 and message in result.stderr and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-p epsilom 1", "Did you mean 'epsilon'"),
+        ("-p steps 1.5", "Invalid steps"),
+        ("-p steps true", "Invalid steps"),
+        ("-p epsilon 0", "greater than 0"),
+        ("-p epsilon -1", "greater than 0"),
+        ("-p keep [0.5", "brackets"),
+        ("-p keep 0.5 -p epsilon 3", "not both"),
+        ("-p steps", "a name and a value"),
+        ("--steps 3", "-p NAME VALUE"),
+        ("-f missing.yaml", "does not exist"),
+        ("--out .", "something other than a privlens run"),
+        ("-p corpus missing.txt", "does not exist"),
+        ("-p corpus empty.txt", "is empty"),
+        ("-p model ./no/such/model", "Unknown model"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_no_output(arguments, message, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("empty.txt").write_text("\n")
+    result = cli("run", "text_privatization", "--out", "run", *arguments.split())
+    assert result.returncode == 2 and message in result.stderr and len(result.stderr.splitlines()) == 1
+    assert snapshot(tmp_path) == {tmp_path / "empty.txt": b"\n"} and not Path("run").exists()
+
+
+def test_help_loads_no_torch():
+    for arguments in ([], ["privatize"], ["run"]):
+        run = [sys.executable, "-X", "importtime", "-m", "privlens", *arguments, "--help"]
+        result = subprocess.run(run, capture_output=True, text=True, check=True)
+        assert "Usage: privlens" in result.stdout and " torch" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_runs_the_recipe(way, small, tmp_path):
+    def run(*arguments, **options):
+        return subprocess.run(
+            list(map(str, arguments)), check=True, text=True, stdout=subprocess.PIPE, **options
+        ).stdout
+
+    copy = tmp_path / "copy"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    if way == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", copy)  # the wheel is built from the sdist
+        (source,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test"):
+            run("git", *step.split(), cwd=copy)
+        source = f"git+{copy.as_uri()}"
+    venv.create(tmp_path / "env", with_pip=True)
+    python = tmp_path / "env/bin/python"
+    run(python, "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt", source)
+    shutil.rmtree(copy)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"PATH": os.defpath}
+    run(
+        python.with_name("privlens"),
+        "run",
+        "text_privatization",
+        *small,
+        "-p",
+        "text",
+        "007",
+        "--out",
+        "run",
+        env=environment,
+    )
+    assert len(load_results("run").guarantees) == 6
+    shutil.rmtree(tmp_path / "env")
+
+
+@pytest.mark.slow
+def test_the_demo_shows_the_effect(tmp_path):
+    subprocess.run(command("demo", "--out", tmp_path), check=True)
+    results = load_results(tmp_path)
+    headline = results.headline
+    laplace = headline[headline.protection == "laplace"].sort_values("metric ε", ascending=False)
+    assert len(laplace) == 3 and laplace.perplexity.is_monotonic_increasing
+    assert laplace.perplexity.min() > headline.perplexity[["baseline", "reseeded"]].max()
+    assert headline["last-layer RSA"][headline.protection != "none"].max() < headline["last-layer RSA"]["reseeded"]
+    assert set(results.table.query("measure == 'rsa'").n) == {1000}
