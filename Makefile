@@ -10,8 +10,8 @@ demo: .venv/installed
 	$(BIN)/privlens demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
-	TQDM_DISABLE=1 $(BIN)/nbdev-test --path nbs/api --n-workers 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(BIN)/nbdev-test --path nbs/api --n-workers 2
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow

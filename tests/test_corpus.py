@@ -129,7 +129,8 @@ def test_random_tables_survive_a_round_trip(tmp_path):
         pd.DataFrame({"n": range(len(texts)), "text": texts}).to_csv(
             tmp_path / "t.csv", sep=",;\t"[trial % 3], index=False
         )
-        assert load_corpus(tmp_path / "t.csv").texts == tuple(texts)
+        quoted = trial % 3 == 2 or None  # between tabs, such cells can be truly ambiguous
+        assert load_corpus(tmp_path / "t.csv", quoted=quoted).texts == tuple(texts)
 
 
 def test_splitting_words_is_idempotent_and_the_fast_path_agrees():

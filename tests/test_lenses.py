@@ -150,7 +150,19 @@ def test_surface_questions_are_true_and_words_alone_cannot_answer_them(material)
     assert len(shares) == 5 and 0.14 < shares.min() < shares.max() < 0.26
 
 
-@pytest.mark.parametrize("lens", [Length, Content, Order])
+def test_the_order_probe_finds_order_where_a_sentences_vector_holds_it(bert, material, monkeypatch):
+    def weighted_by_position(sentences):
+        codes = {word: seeded(0, word.casefold()).normal(size=128) for sentence in sentences for word in sentence}
+        means = [np.linspace(1, -1, len(s)) @ np.array([codes[word] for word in s]) for s in sentences]
+        return np.array([means], np.float32)
+
+    subject = Subject("made up", bert.source, material, bert.cache, chosen_layers=[0])
+    monkeypatch.setattr(subject, "sentence_vectors", weighted_by_position)
+    (row,) = Order().measure(subject)
+    assert row["low"] > 0.8 and row["floor"] == 0.5
+
+
+@pytest.mark.parametrize("lens", [Length, Content])
 def test_a_surface_probe_beats_its_floor_on_bert_and_not_on_noise(lens, bert, material, tmp_path, monkeypatch):
     subject = Subject("bert", bert.source, material, bert.cache, chosen_layers=[1])
     (row,) = lens().measure(subject)

@@ -3,6 +3,7 @@ import json
 import pickle
 import random
 import warnings
+from functools import partial
 
 import datasets
 import numpy as np
@@ -73,7 +74,9 @@ def test_noise_seed_repeats_the_noise_and_voids_the_guarantee(toy_vectors):
     assert claim.void and not claim.formal and claim.epsilon is None and "987654321" not in claim.model_dump_json()
 
 
-def test_forked_workers_draw_their_own_noise():
+def test_forked_workers_draw_their_own_noise(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     words = Privatizer(vectors=TINY_BERT, keep=0.3)
     words([SENTENCE] * 100)  # the parent's threads are running before the fork
     dataset = datasets.Dataset.from_dict({"text": [SENTENCE] * 200, "id": range(200)})

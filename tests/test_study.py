@@ -114,7 +114,7 @@ def test_arms_differ_in_the_protection_alone(toy_model, toy_words, tmp_path):
 def test_two_unseeded_runs_draw_different_noise(toy_model, texts, tmp_path):
     study = Study(texts, model=toy_model, arms={"a": WORDS, "b": WORDS}, controls=[], **QUICK)
     results = [study.run(tmp_path / name) for name in ("first", "second")]
-    assert len({file.read_bytes() for file in tmp_path.rglob("text.json")}) == 4
+    assert len({file.read_bytes() for file in tmp_path.glob("*/arms/*/text.json")}) == 4
     assert (
         set(results[0].table.reference.dropna()) == {"the starting model"} and "cannot be set" in results[0].summary[0]
     )
@@ -292,7 +292,7 @@ def test_the_summary_says_which_changes_exceed_the_gap_between_seeds():
     table = pd.DataFrame(rows, columns=["arm", "value", "difference_low", "difference_high"])
     table = table.assign(measure="perplexity", dataset="d", layer=np.nan, dev=np.nan)
     (sentence,) = summarize(table, {arm: {"protection": "x"} for arm in table.arm})
-    assert "100.0 (2.00 times that) for far" in sentence and sentence.endswith("seeds for far, but not for near.")
+    assert "100.0 (2.00 times the baseline's) for far" in sentence and sentence.endswith("seeds for far, but not for near.")
 
 
 def test_the_report_draws_every_figure_offline(results, page):

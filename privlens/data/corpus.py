@@ -32,7 +32,7 @@ class Corpus:
     users: tuple[str, ...] | None = None
     labels: tuple[str | None, ...] | None = None
     name: str = "corpus"
-    skipped: Mapping[str, int] = field(default_factory=dict)
+    skipped: Mapping[str, int] = field(default_factory=dict, hash=False)
     files: tuple[Path, ...] = ()
 
     def __len__(self) -> int:

@@ -40,7 +40,7 @@ def _scored(train: Targets, dev: Targets, test: Targets) -> Row:
 
 
 def control_task(parts: Parts, targets: Sequence[Targets]) -> list[Targets]:
-    """The same spans, labelled by the type of the first span's last word: each type copies one random training target."""
+    """The same spans, labelled by the first span's last word: each word type copies one random training target."""
     words = [[word.casefold() for sentence in part for word in sentence.words] for part in parts]
     keys = [[own[end - 1] for end in found.spans[:, 0, 1].tolist()] for own, found in zip(words, targets, strict=True)]
     types = sorted({key for part in keys for key in part})

@@ -25,7 +25,7 @@ def is_skill(measure: str) -> bool:
 
 
 def skill_rows(table: pd.DataFrame) -> pd.DataFrame:
-    """Each probe's main score at the layer chosen on dev. `skill` names the probe, and its data set if it has several."""
+    """Each probe's main score at the layer chosen on dev. `skill` names the probe, and any second data set."""
     rows = key_rows(table)
     rows = rows[rows.measure.map(is_skill).astype(bool)]
     several = rows.groupby("measure").dataset.transform("nunique") > 1
@@ -103,7 +103,7 @@ def _verdict(rows: list[Any], reseeded: Any) -> str:
 def _perplexity(rows: list[Any], baseline: Any, reseeded: Any) -> str:
     if baseline is None:
         return f"Held-out perplexity is {_listed([f'{row.value:.1f} for {row.arm}' for row in rows])}."
-    parts = [f"{row.value:.1f} ({row.value / baseline.value:.2f} times the first) for {row.arm}" for row in rows]
+    parts = [f"{row.value:.1f} ({row.value / baseline.value:.2f} times the baseline's) for {row.arm}" for row in rows]
     again = "" if reseeded is None else f", and {reseeded.value:.1f} with another seed"
     return f"Held-out perplexity is {baseline.value:.1f} without protection{again}. It is {_listed(parts)}."
 

@@ -27,7 +27,7 @@ def _annotations(path: Path) -> dict[str, Any]:
 
 
 def inspect_file(path: Path, column: str | None = None, **reading: Any) -> dict[str, Any]:
-    """`format`, `records`, and what else is known of a table, a text, annotations, a folder of them or a vector file."""
+    """`format`, `records`, and what else is known of tables, text, annotations or a vector file."""
     if column is None and not any(reading.values()):
         if not path.is_dir() and extension(path) not in FORMATS and looks_like_vectors(path):
             return count_vectors(path)

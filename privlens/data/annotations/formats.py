@@ -23,7 +23,7 @@ from ..decoding import detect_encoding, extension, read_lines
 # %% ../../../nbs/api/data/annotations/formats.ipynb #cdb180ff
 _READERS = {"conllu": read_conllu, "trees": read_trees, "conll-columns": read_columns}
 _READERS |= {"conll-2012": read_conll2012, "semeval": read_semeval}
-KNOWN = "CoNLL-U, bracketed trees, CoNLL columns with IOB or BIOES tags, CoNLL-2012, SemEval-2010 Task 8 or jiant's JSON Lines"
+KNOWN = "CoNLL-U, bracketed trees, IOB or BIOES columns, CoNLL-2012, SemEval-2010 Task 8 or jiant's JSON Lines"
 EXTENSIONS = {".conllu": "conllu", ".ptb": "trees", ".mrg": "trees", ".iob2": "conll-columns", ".iob": "conll-columns"}
 EXTENSIONS |= {".bio": "conll-columns", ".conll": "conll-columns"}
 

@@ -105,7 +105,7 @@ class Mentions:
                 self.closed.append(((start, position + 1), opening))
 
     def take(self, start: int, end: int) -> list[tuple[Span, str]]:
-        """The finished mentions that lie within the words `start` to `end`, counted from `start`. The rest are dropped."""
+        """The finished mentions within the words `start` to `end`, counted from `start`. The rest are dropped."""
         found, self.closed = self.closed, []
         return [((a - start, b - start), text) for (a, b), text in found if start <= a < b <= end]
 
