@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 PACKAGING := settings.ini pyproject.toml setup.py constraints.txt
 
-.PHONY: demo test test-slow export outputs lint drift docs
+.PHONY: demo test test-slow export outputs benchmarks lint drift docs
 
 demo: .venv/installed
 	$(BIN)/privlens demo
@@ -26,6 +26,11 @@ export: .venv/installed-dev
 outputs: .venv/installed-dev
 	TQDM_DISABLE=1 PLOTLY_RENDERER=plotly_mimetype $(BIN)/nbdev-test --path nbs/api --n-workers 2 --save
 	$(BIN)/nbdev-clean
+
+benchmarks: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet faiss-cpu
+	TQDM_DISABLE=1 $(BIN)/python benchmarks/privatize.py
+	TQDM_DISABLE=1 $(BIN)/python benchmarks/lenses.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -116,7 +116,7 @@ def privatize(
         vectors=DEFAULT_VECTORS if vectors is None else vectors,
         epsilon=epsilon,
         keep=keep,
-        unit=unit,
+        unit=unit,  # type: ignore[arg-type]
         public_text=public_text,
         noise_seed=noise_seed,
     )
@@ -150,10 +150,10 @@ def compare(
     """Put models under the lenses and probes, side by side."""
     from privlens.study.compare_models import CompareModels
 
-    reading = {"corpus": text and str(text), "text": column, "encoding": encoding, "quoted": quoted}
-    probes = {"annotations": [str(path) for path in annotations or []], "train_sentences": train_sentences}
-    options = {"layers": layers, "sentences": None, "random_encoder": random_encoder, "show_text": show_text}
-    _show(CompareModels(models=models, measures=measures, out=str(out), **reading, **probes, **options).run())
+    given: dict[str, Any] = {"corpus": text and str(text), "text": column, "encoding": encoding, "quoted": quoted}
+    given |= {"annotations": [str(path) for path in annotations or []], "train_sentences": train_sentences}
+    given |= {"measures": measures, "layers": layers, "random_encoder": random_encoder, "show_text": show_text}
+    _show(CompareModels(models=models, sentences=None, out=str(out), **given).run())
 
 
 @app.command()
@@ -185,7 +185,7 @@ def main() -> None:
     """Run the command in `sys.argv`."""
     for stream in (sys.stdout, sys.stderr):  # a console that lacks ε must not stop the work
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="privlens")
     except (PrivlensError, WorkerError, OSError) as error:

@@ -185,6 +185,11 @@ def test_a_useless_epsilon_warns(epsilon, message, toy_vectors):
         Privatizer(vectors=toy_vectors, epsilon=epsilon)
 
 
+def test_privatizing_the_public_text_itself_warns(toy_vectors, texts):
+    with pytest.warns(PrivlensWarning, match="does not cover this text"):
+        Privatizer(vectors=toy_vectors, keep=0.5, public_text=texts)(" ".join(texts))
+
+
 def test_ordinary_use_warns_of_nothing(texts):
     with warnings.catch_warnings(action="error", category=PrivlensWarning):
         assert len(Privatizer(vectors=TINY_BERT, keep=0.3)(texts[:20])) == 20

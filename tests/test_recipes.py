@@ -29,7 +29,7 @@ def papermill(*arguments):
 
 
 def test_privlens_run(small):
-    Path("p.yaml").write_text("learning_rate: 1e-3\nkeep: [0.3, 0.5]\nsteps: 999\n")
+    Path("p.yaml").write_text("learning_rate: 1e-3\nkeep: [0.3, 0.5]\nsteps: 999\nnoise_seed: 987654321\n")
     run = command("run", "text_privatization", *small, "-p", "text", "007", "-f", "p.yaml", "--out", "a {run}")
     result = subprocess.run(run, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -39,6 +39,7 @@ def test_privlens_run(small):
     assert (results._run["settings"]["steps"], results._run["settings"]["learning_rate"]) == (3, 1e-3)
     notebook = Path("a {run}/recipe.ipynb").read_text()
     assert "plotly.v1+json" in notebook and len(notebook) < 300_000
+    assert "987654321" not in notebook
     assert "uxley" not in notebook + result.stdout + result.stderr
 
 

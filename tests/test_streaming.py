@@ -121,20 +121,20 @@ def test_a_mistake_gives_one_message_and_changes_nothing(
     assert "Zbigniew" not in result.stderr and snapshot(tmp_path) == before and len([*tmp_path.iterdir()]) == len(files)
 
 
-def numbered(path, records=30_000):
-    path.write_text("id,text\n" + "".join(f"{n},{LINE}{' a' * (n % 5)}\n" for n in range(records)))
+def numbered(path, records=30_000, lengths=5):
+    path.write_text("id,text\n" + "".join(f"{n},{LINE}{' a' * (n % lengths)}\n" for n in range(records)))
 
 
-def assert_whole_and_fresh(path, records=30_000):
+def assert_whole_and_fresh(path, records=30_000, lengths=5):
     found = pd.read_csv(path, keep_default_na=False)
     assert found.id.tolist() == list(range(records)) and found.text.is_unique
-    assert (found.text.str.split().str.len() == 13 + found.id % 5).all()
+    assert (found.text.str.split().str.len() == 13 + found.id % lengths).all()
     return found.text.str.strip().tolist()
 
 
 @pytest.mark.parametrize("launcher", ["--processes", "torchrun"])
 def test_two_workers_share_the_file_and_draw_different_noise(launcher, toy_vectors, tmp_path):
-    numbered(tmp_path / "in.csv")
+    numbered(tmp_path / "in.csv", lengths=1)  # so that the workers' blocks are the same text
     run = command("privatize", "in.csv", "-o", "out.csv", "--column", "text", "--epsilon", 1, "--vectors", toy_vectors)
     if launcher == "torchrun":
         here = ["--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
@@ -142,7 +142,7 @@ def test_two_workers_share_the_file_and_draw_different_noise(launcher, toy_vecto
     result = subprocess.run(run + ["--processes", "2"] * (launcher != "torchrun"), cwd=tmp_path, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     assert result.stdout.count(b"Wrote") == 1
-    assert_whole_and_fresh(tmp_path / "out.csv")
+    assert_whole_and_fresh(tmp_path / "out.csv", lengths=1)
 
 
 def test_after_a_kill_it_keeps_the_finished_blocks_and_loses_nothing(cli, toy_vectors, tmp_path):

@@ -87,20 +87,21 @@ def test_held_out_text_is_never_trained_on(results, corpus):
     assert not trained & {"".join(text.split()) for text in splits.dev + splits.test}
 
 
-def test_a_private_model_depends_on_the_privatized_text_alone(toy_model, toy_vectors, texts, tmp_path):
+def test_a_private_model_depends_on_the_privatized_text_alone(toy_model, toy_vectors, texts, tmp_path, monkeypatch):
     """Two corpora that differ in unknown words and in all held-out text give the same weights under the same noise."""
     rows = [{"text": text, "user": n} for n, text in enumerate(texts)]
     train, models = set(split_corpus(load_corpus(rows, user="user"), 0.15).train), []
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)
     for secret in ("Zbigniew", "Quxley"):
         changed = [r | {"text": f"{r['text']} {secret}" if r["text"] in train else f"{secret} " * 9} for r in rows]
-        arms = {"words": {"name": "laplace", "epsilon": 3, "vectors": toy_vectors, "noise_seed": 1}}
+        arms = {"words": {"name": "laplace", "epsilon": 3, "vectors": toy_vectors}}
         Study(load_corpus(changed, user="user"), model=toy_model, arms=arms, controls=[], **QUICK).run(
             tmp_path / secret
         )
         models.append(
             {file.name: content for file, content in snapshot(tmp_path / secret / "arms/words/model").items()}
         )
-    assert models[0] == models[1]
+    assert models[0] == models[1] and json.loads(models[0]["guarantee.json"])["kind"] == "metric"
 
 
 def test_arms_differ_in_the_protection_alone(toy_model, toy_words, tmp_path):
@@ -201,7 +202,11 @@ def test_what_is_built_on_a_trained_model_inherits_its_history(results, toy_mode
     baseline, private = (str(results.folder / "arms" / arm / "model") for arm in ("baseline", "words"))
     assert Privatizer(vectors=baseline, epsilon=30).guarantee.void
     assert claim(WORDS | {"vectors": toy_model}, baseline, texts).void
-    assert "Earlier spending" in str(claim(WORDS | {"vectors": toy_model}, private, texts))
+    earlier = results.guarantees["words"].parameters["local_epsilon"]
+    for arm in (WORDS | {"vectors": toy_model}, WORDS, WORDS | {"target": "distribution", "draws": 2}):
+        found = claim(arm, private, texts)  # as the start, or as the start and the vectors: it counts once
+        assert found.statement.count("Earlier spending") == len(found.parameters["earlier_spending"]) == 1
+        assert found.parameters["total_local_epsilon"] == pytest.approx(found.parameters["local_epsilon"] + earlier)
 
 
 def test_export_writes_the_model_and_its_guarantee_and_says_that_exports_compose(results, tmp_path):
@@ -215,9 +220,10 @@ def test_export_writes_the_model_and_its_guarantee_and_says_that_exports_compose
     assert AutoModelForMaskedLM.from_pretrained(folder)(
         **AutoTokenizer.from_pretrained(folder)("we", return_tensors="pt")
     )
-    with pytest.warns(PrivlensWarning, match="add to the ε"):
+    with pytest.warns(PrivlensWarning, match="add up"):
         second = Guarantee.load(copy.export("007", tmp_path / "second") / "guarantee.json")
-    assert second.parameters["earlier_exports"][0]["epsilon"] == results.guarantees["words"].epsilon
+    both = sum(results.guarantees[arm].parameters["local_epsilon"] for arm in ("words", "007"))
+    assert second.parameters["total_local_epsilon"] == pytest.approx(both) and f"{both:.10g}" in second.statement
     with pytest.raises(PrivlensError, match="holds something"):
         copy.export("007", folder)
     shutil.copy(copy.folder / "arms/baseline/model/model.safetensors", copy.folder / "arms/words/model")
@@ -247,7 +253,9 @@ def test_a_study_checks_everything_before_it_runs(changes, message, toy_model, t
 
 def test_the_corpus_cannot_be_its_own_public_text(toy_model, texts):
     with pytest.raises(PrivlensError, match="really public"):
-        Study(texts, model=toy_model, arms={"a": {"name": "laplace", "keep": 0.5, "public_text": texts[:30]}})
+        Study(
+            texts, model=toy_model, arms={"a": {"name": "laplace", "keep": 0.5, "public_text": [" ".join(texts[:30])]}}
+        )
 
 
 def test_a_folder_that_is_foreign_busy_or_holds_the_input_is_left_alone(results, toy_model, texts, tmp_path):
@@ -292,7 +300,9 @@ def test_the_summary_says_which_changes_exceed_the_gap_between_seeds():
     table = pd.DataFrame(rows, columns=["arm", "value", "difference_low", "difference_high"])
     table = table.assign(measure="perplexity", dataset="d", layer=np.nan, dev=np.nan)
     (sentence,) = summarize(table, {arm: {"protection": "x"} for arm in table.arm})
-    assert "100.0 (2.00 times the baseline's) for far" in sentence and sentence.endswith("seeds for far, but not for near.")
+    assert "100.0 (2.00 times the baseline's) for far" in sentence and sentence.endswith(
+        "seeds for far, but not for near."
+    )
 
 
 def test_the_report_draws_every_figure_offline(results, page):

@@ -95,6 +95,13 @@ def _from_file(path: Path, reading: _Reading, record: str, skipped: Counter[str]
     return [(text.strip(), None, None) for text in texts if text.strip() or record == "file"]
 
 
+def _is_text(given: str) -> bool:
+    """Whether a string is text given by mistake for a path, which an error must not quote."""
+    if not given or len(given) > 1000 or "\n" in given:
+        return True
+    return given.count(" ") > 1 and not re.search(r"[/\\]|\.\w+$", given) and not os.path.exists(given)  # noqa: PTH110
+
+
 def _paragraphs(text: str) -> list[str]:
     return re.split(r"\n\s*\n", text)
 
@@ -122,11 +129,11 @@ def _from_memory(source: Any, reading: _Reading) -> Iterable[_Record]:
         if any(isinstance(c, str) or len(c) != len(columns[names[0]]) for c in columns.values()):
             raise PrivlensError(f"{where} needs a list of the same length for each column.")
         return _from_rows((dict(zip(columns, r, strict=True)) for r in zip(*columns.values(), strict=True)), names)
-    if not isinstance(source, Iterable) or isinstance(source, bytes):
-        raise PrivlensError("A corpus is a path, a list of strings or dicts, a DataFrame or a `datasets` object.")
     if getattr(source, "column_names", None):
         source = source.select_columns(list({name for name in reading.pick(source.column_names, where) if name}))
         source = source.with_format(None)
+    if not isinstance(source, Iterable) or isinstance(source, bytes):
+        raise PrivlensError("A corpus is a path, a list of strings or dicts, a DataFrame or a `datasets` object.")
     items = list(source)
     if items and all(isinstance(item, Mapping) for item in items):
         return _from_rows(items, reading.pick(dict.fromkeys(key for item in items for key in item), where))
@@ -160,11 +167,11 @@ def load_corpus(
     if paths is None:
         records, where = _from_memory(source, reading), "The corpus"
     else:
-        if any(len(str(path)) > 1000 or "\n" in str(path) or not str(path) for path in paths):
+        if isinstance(source, str) and _is_text(source):
             raise PrivlensError("A string is read as a path, and this is none. To give text, put it in a list.")
-        paths = [Path(path).expanduser() for path in paths]
-        files = [file for path in paths for file in (_files_under(path, skipped) if path.is_dir() else [path])]
-        name, where = paths[0].resolve().name, str(paths[0])
+        places = [Path(path).expanduser() for path in paths]
+        files = [file for path in places for file in (_files_under(path, skipped) if path.is_dir() else [path])]
+        name, where = places[0].resolve().name, str(places[0])
         cut = record or ("file" if len(files) >= 20 else "line")
         records = (found for file in files for found in _from_file(file, reading, cut, skipped))
     kept = []

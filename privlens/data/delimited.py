@@ -54,11 +54,12 @@ class Layout:
 
     def rows(self) -> Iterator[dict[str, str] | None]:
         """Each row under the header; `None` for a blank one."""
-        width = len(self.columns)
-        for line, row in islice(self.cells(), 1, None):
+        cells, width = self.cells(), len(self.columns)
+        padded = len(next(cells)[1])  # spreadsheets may end every row, the header too, with empty cells
+        for line, row in cells:
             if not (width == 1 and row == [""]) and not any(cell.strip() for cell in row):
                 yield None
-            elif len(row) >= width and not any(cell.strip() for cell in row[width:]):
+            elif width <= len(row) <= padded and not any(cell.strip() for cell in row[width:]):
                 yield dict(zip(self.columns, row, strict=False))
             elif width == 1:
                 yield {self.columns[0]: self.delimiter.join(row)}
@@ -88,9 +89,10 @@ def _header(path: Path, encoding: str, column: str | None) -> Layout | None:
             fits = [bool(row) and len(row) >= widths[0][0] for row in rows]
         else:
             fits = [plain_name(column) in map(plain_name, row) for row in rows]
-        numbers = [number for number, fit in enumerate(fits) if fit and not (stated and number == 0)]
-        if numbers:
-            found.append(Layout(path, encoding, delimiter, above=numbers[0], columns=rows[numbers[0]]))
+        number = next((n for n, fit in enumerate(fits) if fit and not (stated and n == 0)), None)
+        # Under a row as wide as itself, this one is data in which a cell happens to equal the name.
+        if number is not None and all(len(row) < max(2, len(rows[number])) for row in rows[bool(stated) : number]):
+            found.append(Layout(path, encoding, delimiter, above=number, columns=rows[number]))
     return max(found, key=lambda layout: (len(layout.columns) > 1, -layout.above, len(layout.columns)), default=None)
 
 # %% ../../nbs/api/data/delimited.ipynb #1f03ab5e

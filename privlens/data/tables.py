@@ -37,16 +37,22 @@ def find_column(columns: Iterable[Any], wanted: str, where: object) -> Any:
     raise PrivlensError(f"{where} has no column {wanted!r}. {describe_columns(columns)} Name the one that is meant.")
 
 
+_HEADER_WORDS = (
+    r"(?i)(.*_)?(id|idx|index|text|label|user|name|note|body|sentence|message|content|date|title)s?(_.*|\d)?"
+)
+
+
 def look_like_names(columns: Sequence[Any]) -> bool:
     """Whether columns may be shown. In a file without a header they are a row of protected text."""
-    return bool(columns) and all(re.fullmatch(r"([^\W\d][\w.#-]{0,29})?|Unnamed: \d+", str(name)) for name in columns)
+    plain = all(re.fullmatch(r"([A-Za-z_][A-Za-z0-9_.#-]{0,29})?|Unnamed: \d+", str(name)) for name in columns)
+    return plain and any(re.fullmatch(_HEADER_WORDS, str(name)) for name in columns)
 
 
 def describe_columns(columns: Sequence[Any]) -> str:
     """A sentence that lists the columns, if they may be shown."""
     if look_like_names(columns):
         return f"Its columns are: {', '.join(map(str, columns))}."
-    return "Check that it has a header row."
+    return "Check that it starts with a header row."
 
 
 def as_text(value: Any, where: object) -> str | None:

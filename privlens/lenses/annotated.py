@@ -66,7 +66,7 @@ class AnnotatedProbe(Lens):
         if self._chosen(subject):
             return None
         some = any(self._tasks(source) for source in subject.material.annotations)
-        return "too few annotations to fill train, dev and test" if some else "no annotations support them"
+        return "too few annotations to fill train, dev and test" if some else "no annotations for this were given"
 
     def inputs(self, subject: Subject) -> Any:
         """The data sets that it uses, and no others."""

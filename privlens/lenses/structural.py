@@ -8,7 +8,7 @@ __all__ = ['EXAMPLE', 'Batches', 'train_structure', 'Depth', 'Distance']
 # %% ../../nbs/api/lenses/structural.ipynb #7b7e098a
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class Batches:
             gold = torch.zeros(len(rows), *[rows.shape[1]] * (1 + pairwise))
             weights = torch.zeros_like(gold)
             for number, values in enumerate(self.gold[first : first + size]):
-                place = (number, *map(slice, values.shape))
+                place: Any = (number, *map(slice, values.shape))
                 gold[place], weights[place] = values, 1 / values.numel() / size
             self.batches.append((rows, gold, weights))
 

@@ -96,7 +96,7 @@ class Vickrey(Mechanism):
         pair = vocabulary.two_nearest(points).T
         near, far = (np.linalg.norm(points - vocabulary.vectors[numbers], axis=1) for numbers in pair)
         first = rng.random(len(words)) * (self.t * near + (1 - self.t) * far) < (1 - self.t) * far
-        return np.where(first, pair[0], pair[1])
+        return np.asarray(np.where(first, pair[0], pair[1]))
 
     def guarantee(self, vocabulary: Vocabulary, epsilon: float) -> Guarantee:
         """εd-privacy."""

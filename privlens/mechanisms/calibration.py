@@ -7,7 +7,7 @@ __all__ = ['LEAST_EPSILON', 'MOST_EPSILON', 'share_kept', 'calibrate', 'Overlap'
 
 # %% ../../nbs/api/mechanisms/calibration.ipynb #dfa5c1b5
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -74,26 +74,32 @@ def calibrate(mechanism: Mechanism, public: Words, keep: float) -> tuple[float, 
 
 # %% ../../nbs/api/mechanisms/calibration.ipynb #02485e98
 class Overlap:
-    """Counts the records that protected text shares with a public text."""
+    """Counts the words that protected text shares with a public text."""
 
     def __init__(self, public: Corpus) -> None:
-        self._public = {self._key(split_words(text)) for text in public.texts}
         self._name, self._shared, self._public_words, self._words = public.name, dict[int, int](), public.words, 0
+        self._public = {key for text in public.texts for key in self._runs(split_words(text), step=1)}
 
     @staticmethod
-    def _key(words: Sequence[str]) -> int:
-        return hash(" ".join(words).casefold())
+    def _runs(words: Sequence[str], step: int) -> Iterator[int]:
+        """A hash of each run of 12 words, or of the whole if it is shorter."""
+        return (hash(" ".join(words[i : i + 12]).casefold()) for i in range(0, max(1, len(words) - 11), step))
 
     def add(self, words: Sequence[str]) -> None:
         """Count one protected record."""
         self._words += len(words)
-        if (key := self._key(words)) in self._public:
-            self._shared[key] = len(words)
+        self._shared |= dict.fromkeys(self._public.intersection(self._runs(words, step=12)), min(12, len(words)))
+
+    def problem(self) -> str | None:
+        """What is wrong, if the public text is largely the protected one."""
+        if (shared := sum(self._shared.values())) <= 0.05 * min(self._words, self._public_words):
+            return None
+        return (
+            f"The public text {self._name} shares about {shared:,} words with the text to protect. Nothing may be "
+            "calibrated on protected text: give text that is really public, or leave it out."
+        )
 
     def check(self) -> None:
         """Refuse a public text that is largely the protected one."""
-        if sum(self._shared.values()) > 0.05 * min(self._words, self._public_words):
-            raise PrivlensError(
-                f"The public text {self._name} shares {len(self._shared):,} records with the text to protect. Nothing "
-                "may be calibrated on protected text: give text that is really public, or leave it out."
-            )
+        if problem := self.problem():
+            raise PrivlensError(problem)

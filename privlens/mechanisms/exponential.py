@@ -118,8 +118,9 @@ class SanTextPlus(Mechanism):
             "local differential privacy."
         )
         limit = (
-            f"The {frequent:,} {unit}s that are most frequent in the public text. Such an output reveals its input: "
-            f"that {unit}, or an unknown one that maps to it. They stay with probability {1 - self.p:g}."
+            f"The {frequent:,} {unit}s that are most frequent in the public text, with ties and absent ones taken in "
+            f"the order of the vectors. Such an output reveals its input: that {unit}, or an unknown one that maps to "
+            f"it. They stay with probability {1 - self.p:g}."
         )
         return Guarantee(kind="partial-metric", unit=unit, epsilon=epsilon, statement=statement, not_covered=(limit,))
 

@@ -180,7 +180,7 @@ def make_plan(choice: Choice) -> Plan:
         public_text=(public or public_corpus()).name,
         keep_on_public_text=round(keep, 3),
     )
-    guarantee = built_on(guarantee, choice.vectors, "the model that gave the vectors")
+    guarantee = built_on(guarantee, vocabulary.folder, "the model that gave the vectors")
     if choice.noise_seed is not None:
         guarantee = guarantee.voided("noise_seed fixes the noise, and whoever knows or guesses it can draw it again.")
     return Plan(mechanism, vocabulary, epsilon, keep, known / len(words), guarantee, public, choice.noise_seed)

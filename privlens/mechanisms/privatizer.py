@@ -19,11 +19,12 @@ from sklearn.base import BaseEstimator, TransformerMixin
 
 from ..data.tables import as_text, find_column
 from ..data.words import split_words
+from .calibration import Overlap
 from .deniability import Deniability, measure_deniability, outputs, single_units
 from .plan import DEFAULT_VECTORS, Choice, Plan, Tally, make_plan
 from .streaming import privatize_file
 from ..privacy.guarantee import Guarantee
-from ..runtime.errors import PrivlensError
+from ..runtime.errors import PrivlensError, warn
 from ..runtime.progress import progress
 from ..runtime.randomness import noise, seeded
 from ..runtime.settings import Count, Settings, Share
@@ -75,7 +76,7 @@ class Privatizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets the settings alone: no vectors, no generator, and nothing about the text that was seen."""
-        return self.get_params(deep=False) | {"_calls": 0, "_tally": Tally(), "_made": None}
+        return {**self.get_params(deep=False), "_calls": 0, "_tally": Tally(), "_made": None}
 
     @property
     def guarantee(self) -> Guarantee:
@@ -97,6 +98,12 @@ class Privatizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 if bar is not None:
                     bar.advance(len(batch))
         self._tally.check_coverage(plan.vocabulary)
+        if plan.public is not None and sum(map(len, found)) > 0.05 * plan.public.words:
+            overlap = Overlap(plan.public)  # one call may just be a look at the public text, so this only warns
+            for text in texts:
+                overlap.add(split_words(text or ""))
+            if problem := overlap.problem():
+                warn(f"The guarantee does not cover this text. {problem}")
         return [None if text is None else " ".join(words) for text, words in zip(texts, found, strict=True)]
 
     def __call__(self, text: Any, *, column: str | None = None) -> Any:

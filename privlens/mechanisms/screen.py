@@ -17,8 +17,8 @@ _WORDS, _GROUP = 4096, 16  # words in one product; words under one maximum
 
 def _product(points: Tensor, step: float, packed: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
     zeros = torch.zeros(len(scales), dtype=torch.long)
-    arguments = (points, step, 64, packed, scales, zeros, bias, 1.0, 0, torch.float32, "none", [], "")
-    result: Tensor = torch.ops.onednn.qlinear_pointwise(*arguments)
+    arguments = (points, step, 64, packed, scales, zeros, bias, 1.0, 0, torch.float32)
+    result: Tensor = torch.ops.onednn.qlinear_pointwise(*arguments, "none", [], "")
     return result
 
 

@@ -11,6 +11,7 @@ import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -54,13 +55,13 @@ class Words:
         """The candidate that each word is, or else the one nearest to it."""
         found = self.distinct_own.copy()
         if len(unknown := np.flatnonzero(found < 0)):
-            found[unknown] = self.vocabulary.nearest(self.vocabulary.embed([self.keys[i] for i in unknown]))
+            found[unknown] = self.vocabulary.nearest(self.vocabulary.embed([self.keys[i] for i in unknown.tolist()]))
         return found[self.which]
 
     def take(self, positions: Indices) -> "Words":
         """The words at `positions`, which may repeat."""
         used, which = np.unique(self.which[positions], return_inverse=True)
-        return Words(self.vocabulary, [self.keys[i] for i in used], which)
+        return Words(self.vocabulary, [self.keys[i] for i in used.tolist()], which)
 
 # %% ../../nbs/api/mechanisms/vocabulary.ipynb #69dd1c82
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class Vocabulary:
     """The candidates `words` and their `vectors`. `counts` holds how often each occurs in the public text."""
 
     unit = "word"
+    folder: Path | None = None  # of the model that gave the vectors
 
     def __init__(self, name: str, words: list[str], vectors: Floats) -> None:
         self.name, self.words, self.vectors = name, words, np.ascontiguousarray(vectors, np.float32)

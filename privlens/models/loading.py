@@ -40,7 +40,7 @@ def quiet() -> Iterator[None]:
 
 
 _FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"]
-_FILES += ["*.model", "model*.safetensors*"]
+_FILES += ["*.model", "model*.safetensors*", "guarantee.json"]
 
 # %% ../../nbs/api/models/loading.ipynb #e6f51357
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def serve(folder: Path) -> None:
     threading.Thread(target=_stop_with_launcher, daemon=True).start()
     send_events_to(_report)
     show = warnings.showwarning
-    warnings.showwarning = lambda message, category, *where: (  # type: ignore[assignment,misc]
+    warnings.showwarning = lambda message, category, *where: (
         _report({"warning": str(message)}) if category is PrivlensWarning else show(message, category, *where)
     )
     try:

@@ -16,7 +16,7 @@ from ..data.corpus import Corpus
 from ..mechanisms.mechanism import MECHANISMS, Mechanism
 from ..mechanisms.privatizer import Privatizer
 from ..models.loading import ModelSource
-from ..privacy.guarantee import Guarantee, built_on, no_guarantee
+from ..privacy.guarantee import Guarantee, after, built_on, no_guarantee
 from ..runtime.errors import PrivlensError
 from ..runtime.plugins import build, resolve
 from .privatized import PrivatizedWords
@@ -27,7 +27,7 @@ from ..training.examples import TrainingText
 def _step(spec: object, model: str) -> Protection:
     if isinstance(spec, Privatizer):
         return PrivatizedWords(plan=spec._plan())
-    settings = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    settings: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     if isinstance(settings.get("name"), str):
         found = resolve(settings["name"], "protection", MECHANISMS)
         if inspect.isclass(found) and issubclass(found, Mechanism):
@@ -95,11 +95,13 @@ class Arm:
             )
         else:
             limits.append("The number of users, and which of them were held out, which a hash of their id decides.")
-        statement = f"{claim.statement} The model was trained on that output alone, so the same holds for its weights."
         if isinstance(self.steps[0], PrivatizedWords):
+            own = claim.statement.partition(" Earlier spending:")[0]
+            condition = "" if corpus.users else ", between corpora that hold out the same records"
+            statement = f"{own} This training saw only that output, so the same holds for the weights{condition}."
             claim = claim.model_copy(update={"statement": statement})
-        claim = claim.excluding(*limits, starting_model=source.name, protection=self.protection)
-        return built_on(claim, str(source.folder), "the starting model")
+        claim = after(claim, {}).excluding(*limits, starting_model=source.name, protection=self.protection)
+        return built_on(claim, source.folder, "the starting model")
 
 # %% ../../nbs/api/study/arms.ipynb #e88a8029
 _NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))\w([\w .,=+()%-]{0,62}[\w)%+])?", re.IGNORECASE)

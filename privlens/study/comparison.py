@@ -27,7 +27,7 @@ from ..runtime.files import atomic
 from ..runtime.settings import Count, Settings
 from .arms import check_arm_names
 from .folder import check_folder, claimed
-from .measuring import Log, measure_all, publish
+from .measuring import Log, check_measurable, measure_all, publish
 from .results import Results, describe_guarantee
 
 # %% ../../nbs/api/study/comparison.ipynb #d38fe889
@@ -36,7 +36,7 @@ _Held = tuple[Any, Any]  # a model in memory, and its tokenizer
 
 
 class _Options(Settings):
-    layers: list[int] | None
+    layers: Sequence[int] | None
     train_sentences: Count | None
     random_encoder: bool
     show_text: bool
@@ -136,6 +136,8 @@ def compare(
             raise PrivlensError(
                 f"{name} has none of the layers {options.layers}. It has 0 to {depth}, and -1 is the last."
             )
+    if isinstance(first := next(iter(named.values())), ModelSource):
+        check_measurable(Subject("", first, material, out), lenses)
     inputs = [*corpus.files, *(file for source in material.annotations for file in source.files)]
     inputs += [model.folder for model in named.values() if isinstance(model, ModelSource)]
     with claimed(out, "comparison", inputs):

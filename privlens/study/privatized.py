@@ -60,7 +60,7 @@ class PrivatizedWords(Protection):
 
     def is_public(self) -> bool:
         """True unless its vectors were trained on some corpus, or its mechanism is unknown to us."""
-        return bool(self.plan.guarantee.formal and "built_on" not in self.plan.guarantee.parameters)
+        return bool(self.plan.guarantee.formal and "earlier_spending" not in self.plan.guarantee.parameters)
 
     def _check(self, corpus: Corpus) -> None:
         if self.plan.public is not None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..privacy.guarantee import Guarantee
+from ..privacy.guarantee import Guarantee, after, spending
 from ..runtime.errors import PrivlensError, unknown, warn
 from ..runtime.files import atomic, digest_path, locked, read_json, write_json
 from ..runtime.plugins import resolve
@@ -118,37 +118,33 @@ class Results:
         with locked(self.folder):
             if not model.is_dir() or digest_path(model) != self._run["arms"][arm].get("model_sha256"):
                 raise PrivlensError(f"{model} is missing, or is not the model that was measured. Run the study again.")
-            guarantee = self._composed(arm)
+            guarantee = self._composed(arm, model)
             target.resolve().parent.mkdir(parents=True, exist_ok=True)
             with atomic(target.resolve()) as draft:
                 shutil.copytree(model, draft)
                 guarantee.save(draft / "guarantee.json")
         return target
 
-    def _composed(self, arm: str) -> Guarantee:
+    def _composed(self, arm: str, model: Path) -> Guarantee:
         """Record this export, and return its guarantee in the light of the earlier ones."""
-        guarantee, record, model = self.guarantees[arm], self.folder / "exports.json", self._run["arms"][arm]
-        exports = read_json(record) if record.exists() else {}
-        if not isinstance(exports, dict):
+        guarantee, record = self.guarantees[arm], self.folder / "exports.json"
+        earlier, own = read_json(record) if record.exists() else {}, spending(guarantee, model)
+        if not isinstance(earlier, dict):
             raise PrivlensError(f"{record}, the list of earlier exports, is damaged. Restore it, or delete it.")
-        earlier = [entry for key, entry in exports.items() if key != model["model_sha256"]]
-        entry = {"kind": guarantee.kind, "epsilon": guarantee.epsilon, "unit": guarantee.unit}
-        write_json(record, exports | {model["model_sha256"]: entry})
+        write_json(record, earlier | own)
         if not guarantee.formal:
             warn(f"{arm} is exported, but may reveal the text it was trained on. {guarantee.statement}")
-        if not guarantee.formal or not earlier:
             return guarantee
-        if any(entry["kind"] == "none" for entry in earlier):
+        others = {key: entry for key, entry in earlier.items() if key not in own}
+        if any(entry["kind"] == "none" for entry in others.values()):
             limit = (
                 "A model with no formal guarantee was exported from the same run. For anyone who has both, none holds."
             )
-        else:
-            spent = "; ".join(f"{entry['kind']} ε = {entry['epsilon']:g} per {entry['unit']}" for entry in earlier)
-            limit = (
-                f"Earlier exports from the same run. For anyone who has them too, these add to the ε above: {spent}."
-            )
-        warn(limit)
-        return guarantee.excluding(limit, earlier_exports=earlier)
+            warn(limit)
+            guarantee = guarantee.excluding(limit)
+        if formal := {key: entry for key, entry in others.items() if entry["kind"] != "none"}:
+            warn("Other models were exported from this run, and their costs add up. This one's guarantee lists them.")
+        return after(guarantee, formal)
 
 
 def load_results(folder: str | Path) -> Results:

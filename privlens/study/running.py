@@ -120,5 +120,9 @@ def run_recipe(recipe: str, parameters: Mapping[str, Any], out: Path) -> Results
         if streams := [output for output in cell.get("outputs", []) if output.get("name") == "stderr"]:
             streams[0].text = re.sub(r"[^\r\n]*\r", "", "".join(output.text for output in streams))
             cell.outputs = [streams[0], *(output for output in cell.outputs if output.get("name") != "stderr")]
+    if notebook.metadata.papermill.parameters.get("noise_seed") is not None:
+        notebook.metadata.papermill.parameters["noise_seed"] = "withheld"
+        for cell in (cell for cell in notebook.cells if "injected-parameters" in cell.metadata.get("tags", [])):
+            cell.source = re.sub(r"(?m)^noise_seed = .*", 'noise_seed = "withheld"', cell.source)
     write_text(results.folder / "recipe.ipynb", nbformat.writes(notebook))
     return results

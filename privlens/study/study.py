@@ -9,7 +9,7 @@ __all__ = ['PUBLIC_SENTENCE', 'Study']
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import pandas as pd
 from pydantic import Field
@@ -91,7 +91,7 @@ class Study:
         controls: Sequence[str] = ("baseline", "reseeded"),
         show_text: bool = False,
     ) -> None:
-        given = locals() | {"model": os.fspath(model) if isinstance(model, os.PathLike) else model}
+        given: dict[str, Any] = locals() | {"model": os.fspath(model) if isinstance(model, os.PathLike) else model}
         self._design = design = _Design(**{name: given[name] for name in _Design.model_fields})
         self._objective, self._lenses = build_objective(task), build_lenses(measures)
         self._corpus, self._annotations = load_corpus(corpus), load_annotations(annotations)
@@ -127,7 +127,7 @@ class Study:
             learning_rate=design.learning_rate or 0.064 / self._source.config.hidden_size,
             eval_every=design.eval_every or -(-design.steps // 8),
             seed=arm.seed,
-            **{name: spec_of(part) for name, part in parts.items()},
+            **{name: cast(Any, spec_of(part)) for name, part in parts.items()},
         )
         return settings, [identity(part) for part in parts.values()]
 

@@ -79,7 +79,7 @@ class MaskedLM(Objective):
         chosen = rng.permutation(len(ids))[: max(1, round(self.mask_rate * len(ids)))]
         labels[chosen] = example.targets[chosen]
         fate = rng.random(len(chosen)) * training
-        ids[chosen[fate < 0.8]] = pieces.mask
+        ids[chosen[fate < 0.8]] = pieces.mask or 0
         ids[chosen[fate >= 0.9]] = rng.integers(pieces.size, size=(fate >= 0.9).sum())
         return _framed(ids, labels, pieces)
 

@@ -18,7 +18,7 @@ from .ontonotes import read_conll2012
 from .sentence import Annotated, Line
 from .spans import read_jiant, read_semeval
 from .universal import read_conllu
-from ..decoding import detect_encoding, extension, read_lines
+from ..decoding import extension, read_lines
 
 # %% ../../../nbs/api/data/annotations/formats.ipynb #cdb180ff
 _READERS = {"conllu": read_conllu, "trees": read_trees, "conll-columns": read_columns}
