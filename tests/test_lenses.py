@@ -185,14 +185,15 @@ def test_in_context_vectors_give_order_away(bert, material):
 
 def test_activations_are_computed_once_and_a_damaged_entry_again(bert, material, tmp_path, monkeypatch):
     subject, sentences, passes = Subject("bert", bert.source, material, tmp_path), material.test[:20], []
-    monkeypatch.setattr(subject_module, "word_vectors", lambda *given: passes.append(1) or word_vectors(*given))
+    monkeypatch.setattr(subject_module, "word_vectors", lambda *given: passes.append(len(given[2])) or word_vectors(*given))
 
     def read():
         return subject.sentence_vectors(sentences), *(subject.word_vectors(sentences, n).numpy() for n in (0, 2))
 
     first, _ = read(), read()
-    assert len(passes) == 2
+    mixed = subject.word_vectors([material.dev[0], *sentences[::-1]], 2)
+    assert passes == [20, 20, 1] and np.array_equal(mixed[-len(sentences[0]) :], first[2][: len(sentences[0])])
     for file in [*tmp_path.rglob("*.npz"), *tmp_path.rglob("layer-2")]:
         content = file.read_bytes()
-        file.write_bytes(content[:5000] + b"damage" + content[5006:])
-    assert all(map(np.array_equal, read(), first)) and len(passes) == 4
+        file.write_bytes(content[:500] + b"damage" + content[506:])
+    assert all(map(np.array_equal, read(), first)) and passes[3:] == [20, 20]

@@ -78,7 +78,7 @@ def test_the_distance_loss_equals_the_pairwise_difference_form():
 
 @pytest.mark.parametrize("lens", [Depth, Distance])
 def test_a_structural_probe_finds_a_planted_tree_and_none_in_noise(lens, tmp_path, monkeypatch):
-    parts = [parsed(count, seed) for seed, count in enumerate([400, 60, 150])]
+    parts = [parsed(count, seed) for seed, count in enumerate([3000, 60, 150])]
     heads = {sentence.words: sentence.heads for part in parts for sentence in part}
     subject, rng = (
         subject_of([Source("made up", "conllu", parts, "its own")], tmp_path, layers=[0, 1]),

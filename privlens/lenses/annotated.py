@@ -31,7 +31,7 @@ class AnnotatedProbe(Lens):
     """A probe that needs annotations."""
 
     uses_reference: ClassVar[bool] = False
-    train_sentences: Count = 3000
+    train_sentences: Count = 4000
     dataset: str | None = None
 
     def _tasks(self, source: Source) -> list[str]:
@@ -39,7 +39,7 @@ class AnnotatedProbe(Lens):
 
     def _sample(self, source: Source) -> Parts:
         train, dev, test = source.parts
-        return [train[: self.train_sentences], dev[: max(200, self.train_sentences // 6)], test[:3000]]
+        return [train[: self.train_sentences], dev[: max(200, self.train_sentences // 8)], test[:3000]]
 
     def _probe(self, subject: Subject, task: str, parts: Parts) -> Iterator[Row]:
         raise NotImplementedError

@@ -69,7 +69,7 @@ def online_code(train: Targets, dev: Targets) -> Row:
 class EdgeProbe(AnnotatedProbe):
     """Test micro-F1 at each layer, trained on up to `train_targets` targets. `controls` says at which layers."""
 
-    train_targets: Count = 50_000
+    train_targets: Count = 32_000
     controls: Literal["chosen", "all", "none"] = "chosen"
 
     def _probe(self, subject: Subject, task: str, parts: Parts) -> Iterator[Row]:
@@ -120,9 +120,7 @@ class Entities(EdgeProbe):
 
 
 class Relations(EdgeProbe):
-    """The relation between two mentions. A sentence has only one, so more sentences are taken."""
-
-    train_sentences: Count = 6000
+    """The relation between two mentions."""
 
 
 class Roles(EdgeProbe):

@@ -64,7 +64,7 @@ def word_vectors(model: Any, pieces: Pieces, sentences: Sequence[Sequence[str]])
     """Each sentence's number with its `[layers + 1, words, width]` vectors, shortest sentence first."""
     found = pieces.of(chain.from_iterable(sentences))
     ids = [[i for word in sentence for i in found[word]] for sentence in sentences]
-    for batch in _batches([len(row) for row in ids], 2048):
+    for batch in _batches([len(row) for row in ids], 768):
         if short := [n for n in batch if len(ids[n]) <= pieces.room]:
             layers = _forward(model, pieces, [ids[n] for n in short], output_hidden_states=True).hidden_states
             states = torch.stack(layers, 1)[:, :, len(pieces.before) :].cpu()

@@ -64,16 +64,16 @@ def train_structure(train: Batches, dev: Batches, vectors: Sequence[Tensor]) -> 
     with probe_seed():
         width = vectors[0].shape[1]
         probe = nn.Linear(width, width, bias=False)
-        nn.init.normal_(probe.weight, std=0.3 / width)
+        nn.init.normal_(probe.weight, std=0.1 / width)
         fit(
             probe,
             lambda number: train.loss(probe, vectors[0], int(number)),
             lambda: -sum(float(dev.loss(probe, vectors[1], number)) for number in range(len(dev.batches))),
             len(train.batches),
             batch_size=1,
-            learning_rate=0.3 / width,
+            learning_rate=0.06 / width,
             epochs=5,
-            least=200,
+            least=600,
         )
     return probe
 

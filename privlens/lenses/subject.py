@@ -7,8 +7,8 @@ __all__ = ['matching_layer', 'Subject']
 
 # %% ../../nbs/api/lenses/subject.ipynb #baf23c64
 import zipfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ import torch
 from .encoding import word_vectors
 from .intervals import Array
 from .material import Material, Sentence
+from .word_store import WordStore
 from ..models.loading import ModelSource
 from ..models.pieces import Pieces
 from ..runtime.device import device
 from ..runtime.errors import PrivlensError
-from ..runtime.files import atomic, code_digest, digest, digest_path, read_json, write_json
+from ..runtime.files import atomic, code_digest, digest
 from ..runtime.progress import progress
 
 # %% ../../nbs/api/lenses/subject.ipynb #c9388aff
@@ -93,41 +94,26 @@ class Subject:
             np.savez(draft, allow_pickle=False, **arrays)
         return arrays
 
-    def _encode(self, sentences: Sequence[Sentence], keep: Callable[[int, torch.Tensor], None]) -> dict[str, Array]:
-        means = np.empty((self.depth + 1, len(sentences), self.source.config.hidden_size), np.float32)
+    def _encode(self, sentences: Sequence[Sentence]) -> Iterator[tuple[int, torch.Tensor]]:
         with progress(f"{self.name}: encoding", len(sentences), " sentences") as bar:
             for number, vectors in word_vectors(self.model, self.pieces, sentences):
-                means[:, number] = vectors.mean(1).numpy()
-                keep(number, vectors)
+                if not vectors.isfinite().all():
+                    raise PrivlensError(f"{self.name} gives vectors that are not finite. Its weights are damaged.")
+                yield number, vectors
                 bar.advance()
-        if not np.isfinite(means).all():
-            raise PrivlensError(f"{self.name} gives vectors that are not finite. Its weights are damaged.")
-        return {"means": means}
 
     def sentence_vectors(self, sentences: Sequence[Sentence]) -> Array:
         """`[layers + 1, sentences, width]`."""
-        return self.cached(["sentences", sentences], lambda: self._encode(sentences, lambda *_: None))["means"]
+
+        def compute() -> dict[str, Array]:
+            means = np.empty((self.depth + 1, len(sentences), self.source.config.hidden_size), np.float32)
+            for number, vectors in self._encode(sentences):
+                means[:, number] = vectors.mean(1).numpy()
+            return {"means": means}
+
+        return self.cached(["sentences", sentences], compute)["means"]
 
     def word_vectors(self, sentences: Sequence[Sentence], layer: int) -> torch.Tensor:
         """`[words, width]` in float16: one layer's vectors of all the words, sentence after sentence."""
-        folder, name = self._entry(["words", sentences, self.layers]), f"layer-{layer}"
-        digests = read_json(folder / "digests.json") or {}
-        if not (folder / name).is_file() or digests.get(name) != digest_path(folder / name):
-            self._store_words(sentences, folder)
-        return torch.from_numpy(np.fromfile(folder / name, np.float16)).view(-1, self.source.config.hidden_size)
-
-    def _store_words(self, sentences: Sequence[Sentence], folder: Path) -> None:
-        starts = np.cumsum([0, *map(len, sentences)]) * self.source.config.hidden_size * 2
-        with atomic(folder) as draft:
-            draft.mkdir()
-            with ExitStack() as stack:
-                files = {n: stack.enter_context((draft / f"layer-{n}").open("wb")) for n in self.layers}
-
-                def keep(number: int, vectors: torch.Tensor) -> None:
-                    halves = vectors.clamp(-65504, 65504).half().numpy()
-                    for layer, file in files.items():
-                        file.seek(starts[number])
-                        file.write(halves[layer].data)
-
-                self._encode(sentences, keep)
-            write_json(draft / "digests.json", {file.name: digest_path(file) for file in draft.iterdir()})
+        store = WordStore(self.cache_folder, self.source.config.hidden_size)
+        return store.read(sentences, layer, sorted({layer, *self.layers}), self._encode)

@@ -67,8 +67,9 @@ class Study:
 
     `corpus` is a `Corpus` or anything that `load_corpus` reads. `arms` maps names to protections, and `controls` are
     the unprotected arms beside them. `learning_rate` defaults to 0.064 / the model's width, `eval_every` (which also
-    sets the checkpoints) to an eighth of the steps, and `dropout` to the model's own. With `show_text`, the report's
-    example is a sentence of the corpus instead of a public one. `annotations` are for the probes, as in `compare`.
+    sets the checkpoints) to an eighth of the steps but at least 20, and `dropout` to the model's own. With
+    `show_text`, the report's example is a sentence of the corpus instead of a public one.
+    `annotations` are for the probes, as in `compare`.
     """
 
     def __init__(
@@ -125,7 +126,7 @@ class Study:
         settings = Training(
             **design.model_dump(include={"steps", "batch_size", "chunk_words", "dropout"}),
             learning_rate=design.learning_rate or 0.064 / self._source.config.hidden_size,
-            eval_every=design.eval_every or -(-design.steps // 8),
+            eval_every=design.eval_every or max(20, -(-design.steps // 8)),
             seed=arm.seed,
             **{name: cast(Any, spec_of(part)) for name, part in parts.items()},
         )

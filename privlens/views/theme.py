@@ -38,7 +38,10 @@ def arm_styles(arms: Iterable[str]) -> dict[str, dict[str, Any]]:
 def panels(titles: Sequence[str], columns: int, height: int = 330, **options: Any) -> Any:
     """An empty figure with a panel for each title, filled row by row. `height` is a row's."""
     rows = -(-len(titles) // columns)
-    options = {"vertical_spacing": 105 / (height * rows), "horizontal_spacing": 0.06 + 0.07 / columns} | options
+    options = {
+        "vertical_spacing": 105 / (height * rows) * (rows > 1),
+        "horizontal_spacing": 0.06 + 0.07 / columns,
+    } | options
     figure = make_subplots(rows, columns, subplot_titles=[plain(title) for title in titles], **options)
     axis = {"gridcolor": "#ececec", "linecolor": "#999999", "showline": True, "zeroline": False, "automargin": True}
     axis |= {"ticks": "outside", "title": {"standoff": 8, "font": {"size": 13}}}
