@@ -11,7 +11,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
-	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(BIN)/nbdev-test --path nbs/api --n-workers 2
+	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(BIN)/nbdev-test nbs/api --n-workers 2
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
@@ -24,7 +24,7 @@ export: .venv/installed-dev
 
 # Run the API notebooks and keep their outputs, which the docs show.
 outputs: .venv/installed-dev
-	TQDM_DISABLE=1 PLOTLY_RENDERER=plotly_mimetype $(BIN)/nbdev-test --path nbs/api --n-workers 2 --save
+	TQDM_DISABLE=1 PLOTLY_RENDERER=plotly_mimetype $(BIN)/nbdev-test nbs/api --n-workers 2 --save
 	$(BIN)/nbdev-clean
 
 benchmarks: .venv/installed-dev

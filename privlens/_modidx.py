@@ -455,6 +455,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'privlens.lenses.surface._answer': ( 'api/lenses/surface.html#_answer',
                                                                               'privlens/lenses/surface.py'),
                                          'privlens.lenses.surface._features': ( 'api/lenses/surface.html#_features',
+                                                                                'privlens/lenses/surface.py'),
+                                         'privlens.lenses.surface._prepared': ( 'api/lenses/surface.html#_prepared',
                                                                                 'privlens/lenses/surface.py')},
             'privlens.lenses.surface_tasks': { 'privlens.lenses.surface_tasks.Questions': ( 'api/lenses/surface_tasks.html#questions',
                                                                                             'privlens/lenses/surface_tasks.py'),

@@ -8,6 +8,7 @@ __all__ = ['app', 'Out', 'Encoding', 'Quoted', 'demo', 'run', 'privatize', 'comp
 # %% ../nbs/api/cli.ipynb #53ef1080
 import json
 import sys
+import textwrap
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,7 +32,11 @@ Quoted = Annotated[bool | None, typer.Option("--quoted/--no-quoted", help="Wheth
 
 
 def _show(results: Any) -> None:
-    print("", results, "", *results.summary, "", f"Report: {results.folder / 'report.html'}", sep="\n")
+    sentences = (
+        textwrap.fill(text, 110, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
+        for text in results.summary
+    )
+    print("", *sentences, "", results, "", f"Report: {results.folder / 'report.html'}", sep="\n")
 
 
 @app.command()

@@ -243,6 +243,8 @@ def test_export_writes_the_model_and_its_guarantee_and_says_that_exports_compose
         ({"arms": {"Baseline": WORDS}}, "is taken"),
         ({"arms": {"a": "laplace"}}, "exactly one"),
         ({"arms": {"a": WORDS | {"target": "distribution"}}}, "draws"),
+        ({"measures": ["edge"]}, "Nothing can be measured"),
+        ({"measures": ["rsa", {"name": "pos", "dataset": "ewt"}]}, "Unknown dataset"),
         ({"arms": [WORDS]}, "dict"),
     ],
 )

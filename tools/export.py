@@ -1,5 +1,6 @@
 """Write the package and the README from the notebooks; with --check, fail if the committed ones differ."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ def export(root):
     subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=root, check=True)
     cells = nbformat.read(root / "nbs/index.ipynb", 4).cells
     text = "\n\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    (root / "README.md").write_text(text.replace("](guide/", "](nbs/guide/") + "\n")
+    (root / "README.md").write_text(re.sub(r"\]\((?=guide/|api/)", "](nbs/", text) + "\n")
 
 
 def contents(root):

@@ -139,4 +139,4 @@ class Custom(EdgeProbe):
 
     def unfit(self, subject: Subject) -> str | None:
         """Having no tasks of one's own is no lack."""
-        return super().unfit(subject) if any(map(self._tasks, subject.material.annotations)) else None
+        return super().unfit(subject) if any(map(self._tasks, subject.material.annotations)) else ""

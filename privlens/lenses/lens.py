@@ -30,7 +30,7 @@ class Lens(Settings):
         return type(self).__name__.lower()
 
     def unfit(self, subject: Subject) -> str | None:
-        """Why this lens cannot measure `subject`, if so. It is then left out, and the run says why."""
+        """Why this lens cannot measure `subject`, if so. It is left out, and the run gives any reason."""
         return None
 
     def inputs(self, subject: Subject) -> Any:

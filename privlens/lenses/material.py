@@ -22,7 +22,7 @@ from ..runtime.randomness import seeded
 Sentence = tuple[str, ...]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Material:
     """Sentences to fit probes on (`train`), stop them on (`dev`) and report on (`test`).
 

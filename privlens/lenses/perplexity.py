@@ -30,14 +30,14 @@ class Perplexity(Lens):
 
     def unfit(self, subject: Subject) -> str | None:
         """It needs a trained head."""
-        return None if subject.source.language_head else "the model has no language-model head"
+        return None if subject.head else "the model has no language-model head"
 
     def measure(self, subject: Subject) -> Iterator[Row]:
         """One row; `n` is the number of pieces predicted."""
         records = subject.material.records
         records = records[: 1 + sum(total < self.words for total in accumulate(map(len, records)))]
         examples = make_examples(TrainingText(records), subject.pieces, self.chunk_words)
-        objective = MaskedLM() if subject.source.language_head == "MaskedLM" else CausalLM()
+        objective = MaskedLM() if subject.head == "MaskedLM" else CausalLM()
         found = evaluate(subject.model, objective, examples, subject.pieces).numpy()
         losses, labels = (np.bincount([example.record for example in examples], column) for column in found.T)
         row = {"measure": "perplexity", "n": int(labels.sum()), **ratio(losses, labels, np.exp)}

@@ -44,15 +44,16 @@ class Subject:
         cache: Path,
         reference: "Subject | None" = None,
         chosen_layers: Sequence[int] | None = None,
+        head: str | None = None,
     ) -> None:
         self.name, self.source, self.material, self.cache = name, source, material, cache
         self.reference: Subject = reference or self
-        self.chosen_layers = chosen_layers
+        self.chosen_layers, self.head = chosen_layers, head or source.language_head
 
     @cached_property
     def model(self) -> Any:
         """The Hugging Face model in evaluation mode, with its language-model head if its files hold one."""
-        return self.source.load(self.source.language_head).to(device())
+        return self.source.load(self.head).to(device())
 
     @cached_property
     def pieces(self) -> Pieces:

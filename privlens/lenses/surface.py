@@ -7,6 +7,7 @@ __all__ = ['Length', 'Content', 'Order']
 
 # %% ../../nbs/api/lenses/surface.ipynb #e518d923
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -55,6 +56,13 @@ def _answer(inputs: Sequence[Tensor], answers: Sequence[Tensor]) -> tuple[float,
     return dev, probe(inputs[2]).argmax(1) == answers[2]
 
 
+@lru_cache(maxsize=3)
+def _prepared(lens: "_Surface", material: Material) -> tuple[list[list[Sentence]], list[Questions]]:
+    """The sentences and questions of train, dev and test, which are the same for every model."""
+    parts = lens._parts(material)
+    return parts, [lens._ask(part, parts[0]) for part in parts] if all(parts) else []
+
+
 class _Surface(Lens):
     uses_reference: ClassVar[bool] = False
     sentences: Count = 1000
@@ -72,11 +80,10 @@ class _Surface(Lens):
 
     def unfit(self, subject: Subject) -> str | None:
         """It needs 10 questions in each part, with more than one answer."""
-        parts = self._parts(subject.material)
-        asked = [self._ask(part, parts[0]).answers for part in parts] if all(parts) else [np.empty(0)]
-        if min(map(len, asked)) < 10:
+        parts, asked = _prepared(self, subject.material)
+        if not all(parts) or min(len(questions.answers) for questions in asked) < 10:
             return "the text gives fewer than 10 questions for one of train, dev and test"
-        return "all its questions have the same answer" if len(set(asked[0])) < 2 else None
+        return "all its questions have the same answer" if len(set(asked[0].answers)) < 2 else None
 
     def _inputs(self, subject: Subject, parts: list[list[Sentence]], asked: list[Questions]) -> Iterator[list[Tensor]]:
         """Each layer's features for each part."""
@@ -104,8 +111,7 @@ class _Surface(Lens):
 
     def measure(self, subject: Subject) -> Iterator[Row]:
         """Test accuracy at each layer. The floor is the accuracy of the commonest training answer."""
-        parts = self._parts(subject.material)
-        asked = [self._ask(part, parts[0]) for part in parts]
+        parts, asked = _prepared(self, subject.material)
         answers, test = [torch.from_numpy(questions.answers) for questions in asked], asked[2]
         floor = float(np.mean(test.answers == np.bincount(asked[0].answers).argmax()))
         about = {"measure": f"probe.{self.name}.accuracy", "n": len(test.answers), "floor": floor}

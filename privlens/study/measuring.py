@@ -84,8 +84,9 @@ def _measure(subject: Subject, lens: Lens, folder: Path, log: Log) -> list[Row]:
 def check_measurable(subject: Subject, lenses: Sequence[Lens]) -> None:
     """Refuse, before any work, a run in which every lens would be left out."""
     reasons = {lens.name: lens.unfit(subject) for lens in lenses}
-    if all(reasons.values()):
-        raise PrivlensError("Nothing can be measured. " + " ".join(f"{name}: {why}." for name, why in reasons.items()))
+    if None not in reasons.values():
+        why = " ".join(f"{name}: {reason}." for name, reason in reasons.items() if reason)
+        raise PrivlensError(f"Nothing can be measured. {why or 'No annotations hold a task of your own.'}")
 
 
 def measure_all(subjects: Sequence[Subject], lenses: Sequence[Lens], folder: Path, log: Log) -> list[Row]:
@@ -100,10 +101,10 @@ def measure_all(subjects: Sequence[Subject], lenses: Sequence[Lens], folder: Pat
         for subject in subjects:
             about = {"arm": subject.name, "reference": subject.reference.name}
             for lens in lenses:
-                if reason := lens.unfit(subject):
-                    left_out[reason][lens.name].append(subject.name)
-                else:
+                if (reason := lens.unfit(subject)) is None:
                     rows += [about | row for row in _measure(subject, lens, folder / "arms" / subject.name, log)]
+                elif reason:
+                    left_out[reason][lens.name].append(subject.name)
                 bar.advance()
             subject.unload()
             subject.reference.unload()

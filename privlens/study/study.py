@@ -30,7 +30,7 @@ from ..runtime.plugins import identity, spec_of
 from ..runtime.settings import Count, Positive, Seed, Settings, Share
 from .arms import Arm, make_arms
 from .folder import Stage, claimed, stage_key
-from .measuring import Log, measure_all, publish, write_csv
+from .measuring import Log, check_measurable, measure_all, publish, write_csv
 from .privatized import PrivatizedWords
 from .results import Results, describe_guarantee
 from .training_stage import training_stage
@@ -101,6 +101,8 @@ class Study:
         head = self._objective.head
         if not source.has_head(head) or (head == "MaskedLM" and Pieces(source.tokenizer, source.config).mask is None):
             raise PrivlensError(f"{source.name} cannot be trained as a {head}. Choose a model such as BERT or RoBERTa.")
+        self._material = make_material(self._corpus.name, self._splits, self._annotations)
+        check_measurable(Subject("", source, self._material, Path(), head=head), self._lenses)
         self._arms = make_arms(arms, design.controls, design.model, design.seed)
         for arm in self._arms:
             for step in arm.steps:
@@ -168,7 +170,7 @@ class Study:
         return after and {"before": " ".join(split_words(PUBLIC_SENTENCE)), "after": after}
 
     def _measure(self, out: Path, log: Log) -> list[Row]:
-        material = make_material(self._corpus.name, self._splits, self._annotations)
+        material = self._material
         has_baseline, subjects = "baseline" in self._design.controls, list[Subject]()
         reference = None if has_baseline else Subject("the starting model", self._source, material, out / "cache")
         for arm in self._arms:
