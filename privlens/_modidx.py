@@ -331,6 +331,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'privlens/lenses/perplexity.py')},
             'privlens.lenses.rsa': { 'privlens.lenses.rsa.Constant': ('api/lenses/rsa.html#constant', 'privlens/lenses/rsa.py'),
                                      'privlens.lenses.rsa.Ranked': ('api/lenses/rsa.html#ranked', 'privlens/lenses/rsa.py'),
+                                     'privlens.lenses.rsa._cosines': ('api/lenses/rsa.html#_cosines', 'privlens/lenses/rsa.py'),
+                                     'privlens.lenses.rsa._ranked': ('api/lenses/rsa.html#_ranked', 'privlens/lenses/rsa.py'),
                                      'privlens.lenses.rsa.paired_arrays': ('api/lenses/rsa.html#paired_arrays', 'privlens/lenses/rsa.py'),
                                      'privlens.lenses.rsa.rank_pairs': ('api/lenses/rsa.html#rank_pairs', 'privlens/lenses/rsa.py'),
                                      'privlens.lenses.rsa.rsa': ('api/lenses/rsa.html#rsa', 'privlens/lenses/rsa.py'),

@@ -28,7 +28,7 @@ def data():
     return need(folder.is_dir() and folder, "../shared/data")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def page():
     from playwright.sync_api import sync_playwright
 

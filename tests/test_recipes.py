@@ -116,7 +116,7 @@ def test_an_installed_copy_runs_the_recipe(way, small, tmp_path):
         source = f"git+{copy.as_uri()}"
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env/bin/python"
-    run(python, "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt", source)
+    run(python, "-m", "pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", source)
     shutil.rmtree(copy)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"PATH": os.defpath}
     run(

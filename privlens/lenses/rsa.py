@@ -6,6 +6,7 @@
 __all__ = ['MOST_ITEMS', 'Constant', 'paired_arrays', 'Ranked', 'rank_pairs', 'rsa', 'rsa_with_interval']
 
 # %% ../../nbs/api/lenses/rsa.ipynb #c8e5ec0e
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,13 +47,15 @@ class Ranked:
     ranks: Array
 
 
-def rank_pairs(vectors: Array) -> Ranked:
-    """Rank all pairs of rows by their cosine."""
+def _cosines(vectors: Array) -> Array:
     if len(vectors) > MOST_ITEMS:
         raise PrivlensError(f"RSA ranks every pair, and takes at most {MOST_ITEMS:,} items. Give it a sample.")
     unit = vectors / np.maximum(np.abs(vectors).max(1, keepdims=True), 1e-300)
     unit /= np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-300)
-    cosines = squareform(unit @ unit.T, checks=False)
+    return np.asarray(squareform(unit @ unit.T, checks=False))
+
+
+def _ranked(cosines: Array) -> Ranked:
     low, high, count = cosines.min(), cosines.max(), len(cosines)
     if high - low < 1e-14:
         raise Constant("All the pairs are equally far apart, so RSA is undefined. The vectors may be constant or zero.")
@@ -75,9 +78,15 @@ def rank_pairs(vectors: Array) -> Ranked:
     return Ranked(order, cosines)
 
 
+def rank_pairs(vectors: Array) -> Ranked:
+    """Rank all pairs of rows by their cosine."""
+    return _ranked(_cosines(vectors))
+
+
 def rsa(a: Any, b: Any) -> float:
     """Representational similarity, from −1 to 1, of two arrays with a row for each item. Their widths may differ."""
-    first, second = map(rank_pairs, paired_arrays(a, b))
+    with ThreadPoolExecutor(2) as pool:  # the products use every core, and a sort only one
+        first, second = pool.map(_ranked, [_cosines(vectors) for vectors in paired_arrays(a, b)])
     return float(np.clip(first.ranks @ second.ranks, -1, 1))
 
 # %% ../../nbs/api/lenses/rsa.ipynb #a3313bc9
