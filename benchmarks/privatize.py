@@ -1,6 +1,6 @@
 """The privatizer against its peers and against the bare matrix product, text in to text out, and how it scales.
 
-python benchmarks/privatize.py [peers] [product] [distinct] [scale]
+python benchmarks/privatize.py [peers] [product] [distinct] [long] [large]
 """
 
 import os
@@ -105,19 +105,22 @@ def distinct(folder):
         )
 
 
-def scale(folder):
-    def command(vectors, words, count, mechanism):
-        source = folder / f"{vectors.stem}-{count}-{mechanism}.txt"
-        source.write_text("\n".join(zipf_text(words, count)))
-        run = [sys.executable, "-m", "privlens", "privatize", source, "-o", f"{source}.txt", "--vectors", vectors]
-        return watch(
-            [*run, "--epsilon", "3", "--mechanism", mechanism], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
+def command(vectors, words, count, mechanism):
+    source = vectors.with_name(f"{vectors.stem}-{count}-{mechanism}.txt")
+    source.write_text("\n".join(zipf_text(words, count)))
+    run = [sys.executable, "-m", "privlens", "privatize", source, "-o", f"{source}.txt", "--vectors", vectors]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return watch([*run, "--epsilon", "3", "--mechanism", mechanism], **quiet)
 
+
+def long(folder):
     words = write_vectors(folder / "small.bin", SIZE, 50)[0]
     command(folder / "small.bin", words, 100, "laplace")  # fills the cache
     one, ten = (command(folder / "small.bin", words, count, "laplace") for count in (200_000, 2_000_000))
     print(f"2,000,000 words against 200,000: {ten[0] / one[0]:.1f}× the time, {ten[1] / one[1]:.2f}× the memory")
+
+
+def large(folder):
     words = write_vectors(folder / "large.bin", 400_000, 300)[0]
     for mechanism, count in (("laplace", 5000), ("santext", 500)):
         seconds, peak = command(folder / "large.bin", words, count, mechanism)
@@ -128,6 +131,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", PrivlensWarning)
     with tempfile.TemporaryDirectory() as name:
         os.environ["XDG_CACHE_HOME"] = name
-        for part in (peers, product, distinct, scale):
+        for part in (peers, product, distinct, long, large):
             if part.__name__ in sys.argv or len(sys.argv) == 1:
                 part(Path(name))

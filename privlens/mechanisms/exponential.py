@@ -36,13 +36,14 @@ def _draw(
     occurrences = np.split(np.argsort(which, kind="stable"), np.bincount(which, minlength=len(points)).cumsum())
     uniform, chosen, rows = rng.random(len(which)), np.empty(len(which), np.int64), min(256, max(16, 2**24 // size))
     with full_precision():
-        norms = vocabulary.remember("norms", lambda: torch.cat([(tile - centre).square().sum(1) for tile in tiles]))
         room = torch.empty(min(rows, len(points)), size, dtype=torch.float64)
         for start in range(0, len(points), rows):
             batch = torch.from_numpy(points[start : start + rows]) - centre
             table = room[: len(batch)]
-            for tile, norm, out in zip(tiles, norms.split(1024), table.split(1024, 1), strict=True):
-                squares = torch.addmm(norm, batch, (tile - centre).T, alpha=-2).add_(batch.square().sum(1, True))
+            norms = batch.square().sum(1, True)
+            for tile, out in zip(tiles, table.split(1024, 1), strict=True):
+                words = tile - centre
+                squares = torch.addmm(norms, batch, words.T, alpha=-2).add_(words.square_().sum(1))
                 out.copy_(squares.clamp_(0, cap * cap).sqrt_())
             if barred is not None:
                 table.masked_fill_(torch.from_numpy(barred), math.inf)

@@ -63,7 +63,7 @@ def draw(mechanism: Mechanism, words: Words, epsilon: float, rng: np.random.Gene
     if mechanism.by_distinct_word:
         parts = np.split(order, np.searchsorted(words.which[order], range(2048, len(words.keys), 2048)))
     else:
-        parts = np.array_split(order, -(-len(order) // 8192) or 1)
+        parts = np.array_split(order, -(-len(order) // 4096) or 1)
     for part in filter(len, parts):
         found = np.asarray(mechanism.sample(words.take(part), epsilon, rng))
         shaped = found.shape == part.shape and found.dtype.kind in "iu"

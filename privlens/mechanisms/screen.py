@@ -7,12 +7,15 @@ __all__ = ['screen_works', 'Screen']
 
 # %% ../../nbs/api/mechanisms/screen.ipynb #4d5904a8
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # %% ../../nbs/api/mechanisms/screen.ipynb #2d886cfb
-_WORDS, _GROUP = 4096, 16  # words in one product; words under one maximum
+_WORDS, _GROUP = 4096, 32  # words in one product; words under one maximum
 
 
 def _product(points: Tensor, step: float, packed: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
@@ -40,7 +43,7 @@ def screen_works() -> bool:
 
 # %% ../../nbs/api/mechanisms/screen.ipynb #31d4139a
 class Screen:
-    """A table of float32 `vectors` with each word's `bias`, and its 8-bit copy. The rows number a multiple of 16."""
+    """A table of float32 `vectors` with each word's `bias`, and its 8-bit copy. The rows number a multiple of 32."""
 
     def __init__(self, vectors: Tensor, bias: Tensor) -> None:
         self.vectors, self.bias, self.tiles = vectors, bias, []
@@ -52,41 +55,45 @@ class Screen:
             errors = (tile - rounded).norm(dim=1) + 1e-5 * norms  # with room for float32's own rounding
             self.tiles.append((torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), None), scales, norms, errors))
 
-    def _scores(self, points: Tensor, words: Tensor) -> Tensor:
-        return self.vectors.index_select(0, words).mul_(points).sum(1) + self.bias[words]
+    def _scores(self, points: Tensor, rows: NDArray[Any], words: NDArray[Any]) -> NDArray[Any]:
+        """The float32 score of each pair of a point and a word, a few at a time so that they stay in the cache."""
+        scores, table = self.bias.numpy()[words], self.vectors.numpy()
+        for part in (slice(start, start + 128) for start in range(0, len(rows), 128)):
+            scores[part] += np.vecdot(table[words[part]], points.numpy()[rows[part]])
+        return scores
 
     def nearest(self, points: Tensor) -> Tensor | None:
         """The best word for each point; `None` if so many words are nearly tied that screening would not pay."""
         step = max(float(points.abs().max()), 1e-30) / 63
         whole = (points / step).round()
         error, norm = float((points - whole * step).norm(dim=1).max()), float(points.norm(dim=1).max())
-        small, rows = (whole + 64).to(torch.uint8), torch.arange(len(points))
-        best, floor = torch.zeros_like(rows), torch.full((len(points),), -torch.inf)
+        small, rows = (whole + 64).to(torch.uint8), np.arange(len(points))
+        best, floor = np.zeros_like(rows), np.full(len(points), -np.inf, np.float32)
         survivors = []
         for number, (packed, scales, norms, errors) in enumerate(self.tiles):
             start, width = number * _WORDS, len(scales) // _GROUP
             bias = self.bias[start : start + _WORDS] * (1 - 1e-5) + error * norms + norm * errors
             bounds = _product(small, step, packed, scales, bias).view(len(points), _GROUP, width)
-            maxima = bounds.amax(1)
+            # The bookkeeping is on small arrays, where NumPy's calls cost less.
+            maxima, values = bounds.amax(1).numpy(), bounds.numpy()
+            group = maxima.argmax(1)
+            live = np.flatnonzero(maxima[rows, group] >= floor)
             # The word with the highest bound gives a score that the nearest word must reach.
-            group = torch.from_numpy(maxima.numpy().argmax(1))
-            word = start + bounds[rows, :, group].argmax(1) * width + group
-            score = self._scores(points, word)
-            best, floor = torch.where(score > floor, word, best), torch.maximum(score, floor)
-            row, group = (maxima >= floor[:, None]).nonzero(as_tuple=True)
-            if len(row) > 100 * len(points):
+            word = start + values[live, :, group[live]].argmax(1) * width + group[live]
+            score = self._scores(points, live, word)
+            best[live], floor[live] = np.where(score > floor[live], word, best[live]), np.maximum(score, floor[live])
+            row, group = np.divmod(np.flatnonzero(maxima[live] >= floor[live, None]), width)
+            if len(row := live[row]) > 100 * len(points):
                 return None
-            members = bounds[row, :, group]
-            pair, member = (members >= floor[row, None]).nonzero(as_tuple=True)
+            members = values[row, :, group]
+            pair, member = np.divmod(np.flatnonzero(members >= floor[row, None]), _GROUP)
             survivors.append((row[pair], start + member * width + group[pair], members[pair, member]))
-        row, word, bound = (torch.cat(part) for part in zip(*survivors, strict=True))
-        alive = ((bound >= floor[row]) & (word != best[row])).nonzero()[:, 0]
-        if len(alive) > 200 * len(points):
+            del bounds, values  # so that the next product reuses this memory
+        row, word, bound = (np.concatenate(part) for part in zip(*survivors, strict=True))
+        alive = (bound >= floor[row]) & (word != best[row])
+        if len(row := row[alive]) > 200 * len(points):
             return None
-        if len(alive):
-            row, word = row[alive], word[alive]
-            parts = zip(row.split(512), word.split(512), strict=True)
-            score = torch.cat([self._scores(points.index_select(0, r), w) for r, w in parts])
-            wins = score >= floor.scatter_reduce(0, row, score, "amax")[row]
-            best.scatter_reduce_(0, row[wins], word[wins], "amin", include_self=False)
-        return best
+        score = self._scores(points, row, word := word[alive])
+        np.maximum.at(floor, row, score)
+        best[row[score >= floor[row]]] = word[score >= floor[row]]
+        return torch.from_numpy(best)

@@ -8,7 +8,7 @@ __all__ = ['Floats', 'Indices', 'full_precision', 'product', 'Search', 'diameter
 # %% ../../nbs/api/mechanisms/search.ipynb #26ac6bbc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -34,8 +34,9 @@ def full_precision() -> Iterator[None]:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them hangs
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), on_cpu:
             yield
     finally:
         matmul.fp32_precision = before
@@ -110,8 +111,10 @@ def diameter(vectors: Floats, transform: Floats | None = None, budget: float = 2
         return (points if transform is None else points @ torch.from_numpy(transform)).float()
 
     with full_precision():
-        parts = np.array_split(np.arange(len(vectors)), -(-len(vectors) // 8192))
-        radii, order = torch.cat([rows(part).norm(dim=1) for part in parts]).sort(descending=True)
+        radii = torch.empty(len(vectors))  # filled in place: small results kept between large ones fragment the heap
+        for part in np.array_split(np.arange(len(vectors)), -(-len(vectors) // 1024)):
+            radii[part] = rows(part).norm(dim=1)
+        radii, order = radii.sort(descending=True)
         best, tiles = 0.0, order.split(2048)
         for i, tile in enumerate(tiles):
             radius, outer = float(radii[2048 * i]), rows(tile.numpy())
