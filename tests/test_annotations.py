@@ -258,6 +258,8 @@ def test_gums_three_layers_agree_and_follow_its_list_of_splits(data):
         assert [len({sentence.document for sentence in part}) for part in source.parts] == [84, 12, 12]
         assert source.describe()["words"] == 98_363
     opened = sum(
-        cell.count("(") for file in sources[1].files for cell in re.findall(r"[\t|]Entity=[^|\n]*", "".join(read_lines(file, "utf-8")))
+        cell.count("(")
+        for file in sources[1].files
+        for cell in re.findall(r"[\t|]Entity=[^|\n]*", "".join(read_lines(file, "utf-8")))
     )
     assert sum(sources[1].counts["entities"]) == opened

@@ -185,7 +185,9 @@ def test_in_context_vectors_give_order_away(bert, material):
 
 def test_activations_are_computed_once_and_a_damaged_entry_again(bert, material, tmp_path, monkeypatch):
     subject, sentences, passes = Subject("bert", bert.source, material, tmp_path), material.test[:20], []
-    monkeypatch.setattr(subject_module, "word_vectors", lambda *given: passes.append(len(given[2])) or word_vectors(*given))
+    monkeypatch.setattr(
+        subject_module, "word_vectors", lambda *given: passes.append(len(given[2])) or word_vectors(*given)
+    )
 
     def read():
         return subject.sentence_vectors(sentences), *(subject.word_vectors(sentences, n).numpy() for n in (0, 2))

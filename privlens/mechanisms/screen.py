@@ -60,7 +60,7 @@ class Screen:
         scores, table = self.bias.numpy()[words], self.vectors.numpy()
         for part in (slice(start, start + 128) for start in range(0, len(rows), 128)):
             scores[part] += np.vecdot(table[words[part]], points.numpy()[rows[part]])
-        return scores
+        return np.asarray(scores)
 
     def nearest(self, points: Tensor) -> Tensor | None:
         """The best word for each point; `None` if so many words are nearly tied that screening would not pay."""

@@ -53,7 +53,7 @@ def _read_csv(path: Path) -> pd.DataFrame:
         ["seed", "layer", "n", "reference_layer"], "Int64"
     )
     try:
-        table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""], float_precision="round_trip")
+        table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
     except (OSError, ValueError):
         raise PrivlensError(f"{path} is missing or damaged. Run the study again; it reuses its stages.") from None
     for name in set(_TEXT) & set(table):

@@ -49,7 +49,11 @@ _SECTIONS = {
         "Each model is taken at its best layer on dev. The intervals are paired: both models are scored on the same "
         "resamples of the test sentences.",
     ),
-    "tree": ("A predicted parse", "Above the words is the gold tree, and below them the distance probe's."),
+    "tree": (
+        "A predicted parse",
+        "Above the words is the gold tree, and below them the distance probe's. The public example's tree is "
+        "model-labelled.",
+    ),
     "attention": (
         "Attention maps",
         "Each point is a head, and near heads attend alike: distances approximate the Jensen–Shannon divergence. The "

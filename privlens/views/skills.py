@@ -39,7 +39,9 @@ def losses(results: Results) -> Any:
         **ticks, range=[len(skills) - 0.5, -0.5], showgrid=False, minor={"tick0": 0.5, "dtick": 1, "showgrid": True}
     )
     title = f"Score less that of {plain(table.reference.iloc[0])} (left of 0 is a loss)"
-    return figure.update_xaxes(title_text=title, zeroline=True, zerolinecolor="#111111").update_layout(showlegend=True)
+    return figure.update_xaxes(
+        title_text=title, rangemode="tozero", zeroline=True, zerolinecolor="#111111"
+    ).update_layout(showlegend=True)
 
 
 def matrix_entries(results: Results, measure: str) -> dict[str, list[dict[str, Any]]]:
