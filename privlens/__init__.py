@@ -16,12 +16,15 @@ if TYPE_CHECKING:
     from .privacy.guarantee import Guarantee as Guarantee
     from .runtime.errors import PrivlensError as PrivlensError, PrivlensWarning as PrivlensWarning
     from .study.comparison import compare as compare
+    from .study.compressed import Pruning as Pruning, Student as Student
+    from .study.private import DPSGD as DPSGD
     from .study.protections import Protection as Protection
     from .study.results import Results as Results, load_results as load_results
     from .study.study import Study as Study
 
 _HOMES = {
     "Corpus": "data.corpus",
+    "DPSGD": "study.private",
     "Guarantee": "privacy.guarantee",
     "Lens": "lenses.lens",
     "Mechanism": "mechanisms.mechanism",
@@ -29,7 +32,9 @@ _HOMES = {
     "PrivlensError": "runtime.errors",
     "PrivlensWarning": "runtime.errors",
     "Protection": "study.protections",
+    "Pruning": "study.compressed",
     "Results": "study.results",
+    "Student": "study.compressed",
     "Study": "study.study",
     "check_mechanism": "mechanisms.checks",
     "cka": "lenses.cka",

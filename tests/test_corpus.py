@@ -148,11 +148,11 @@ def test_splitting_words_is_idempotent_and_the_fast_path_agrees():
 def test_the_split_keeps_users_and_repeats_together_and_does_not_move(texts):
     rows = [{"text": text, "user": n % 60} for n, text in enumerate(texts)]
     splits, owner = split_corpus(load_corpus(rows, user="user"), 0.3), {row["text"]: row["user"] for row in rows}
-    users = [{owner[text] for text in part} for part in vars(splits).values()]
+    users = [{owner[text] for text in part.texts} for part in vars(splits).values()]
     assert all(users) and sum(map(len, users)) == 60
     few, many = (split_corpus(load_corpus(found), 0.3) for found in (texts[:150], texts + [t.upper() for t in texts]))
-    assert set(few.test) < set(many.test) and set(few.train) < set(many.train)
-    assert not {t.lower() for t in many.train} & {t.lower() for t in many.dev + many.test}
+    assert set(few.test.texts) < set(many.test.texts) and set(few.train.texts) < set(many.train.texts)
+    assert not {t.lower() for t in many.train.texts} & {t.lower() for t in many.dev.texts + many.test.texts}
 
 
 def test_a_corpus_too_small_to_split_is_told_what_works():
@@ -180,3 +180,38 @@ def test_the_sample_and_the_public_text_are_apart():
 def test_inspect_counts_what_the_sources_say(file, format, records, data, cli):
     found = json.loads(cli("inspect", next(data.glob(f"{file}*")), "--json").stdout)
     assert (found["format"], found["records"]) == (format, records)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("SST-2/dev.tsv", (0, None, 1)),
+        ("QNLI/dev.tsv", (1, 2, 3)),
+        ("MNLI/train.tsv", (8, 9, 11)),
+        ("QQP/train.tsv", (3, 4, 5)),
+    ],
+)
+def test_glues_own_files_need_no_settings_and_their_quotes_are_text(name, columns, data):
+    cells = [line.split("\t") for line in (data / "glue" / name).read_text(encoding="utf-8").split("\n")[1:] if line]
+    corpus = load_corpus(data / "glue" / name)
+    assert [corpus.texts, corpus.pairs, corpus.labels] == [
+        n if n is None else tuple(r[n] for r in cells) for n in columns
+    ]
+
+
+def test_pairs_in_an_object_of_numbered_records(data):
+    corpus = load_corpus(data / "glue_json/MNLI/dev.json.gz")
+    assert (len(corpus), len(corpus.pairs), len(set(corpus.labels))) == (1000, 1000, 3)
+
+
+def test_a_hub_data_set_has_named_labels_and_its_own_splits(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    part = datasets.Dataset.from_dict({"sentence": ["Fine.", "Dull.", "Hm."], "label": [1, 0, -1]})
+    part = part.cast_column("label", datasets.ClassLabel(names=["negative", "positive"]))
+    part.to_parquet(tmp_path / "set/train.parquet"), part.select([1]).to_parquet(tmp_path / "set/validation.parquet")
+    assert load_corpus(f"hf:{tmp_path / 'set'}").labels == ("positive", "negative", None)
+    assert load_corpus(f"hf:{tmp_path / 'set'}::validation").texts == ("Dull.",)
+    with pytest.raises(PrivlensError, match="Choose from: train, validation"):
+        load_corpus(f"hf:{tmp_path / 'set'}::dev")

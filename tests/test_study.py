@@ -83,14 +83,14 @@ def test_held_out_text_is_never_trained_on(results, corpus):
         "".join(words) for words in json.loads((results.folder / "arms/baseline/text.json").read_text())["words"]
     }
     splits = split_corpus(corpus, 0.15)
-    assert trained == {"".join(text.split()) for text in splits.train}
-    assert not trained & {"".join(text.split()) for text in splits.dev + splits.test}
+    assert trained == {"".join(text.split()) for text in splits.train.texts}
+    assert not trained & {"".join(text.split()) for text in splits.dev.texts + splits.test.texts}
 
 
 def test_a_private_model_depends_on_the_privatized_text_alone(toy_model, toy_vectors, texts, tmp_path, monkeypatch):
     """Two corpora that differ in unknown words and in all held-out text give the same weights under the same noise."""
     rows = [{"text": text, "user": n} for n, text in enumerate(texts)]
-    train, models = set(split_corpus(load_corpus(rows, user="user"), 0.15).train), []
+    train, models = set(split_corpus(load_corpus(rows, user="user"), 0.15).train.texts), []
     monkeypatch.setattr("secrets.randbits", lambda bits: 1)
     for secret in ("Zbigniew", "Quxley"):
         changed = [r | {"text": f"{r['text']} {secret}" if r["text"] in train else f"{secret} " * 9} for r in rows]
@@ -175,7 +175,7 @@ def test_plugins_join_by_name_reach_the_workers_and_are_redone_when_edited(toy_m
 
 
 def claim(arm, model, texts):
-    return Study(texts, model=model, arms={"a": arm})._guarantees["a"]
+    return Study(texts, model=model, arms={"a": arm}).guarantees["a"]
 
 
 def test_the_guarantee_of_targets_and_stacks(toy_model, texts, tmp_path):
@@ -215,7 +215,7 @@ def test_export_writes_the_model_and_its_guarantee_and_says_that_exports_compose
     copy = load_results(shutil.copytree(results.folder, tmp_path / "moved"))
     folder = copy.export("words", tmp_path / "release")
     names = {"config.json", "guarantee.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
-    assert {file.name for file in folder.iterdir()} == names
+    assert {file.name for file in folder.iterdir()} == names | {"privacy-statement.txt"}
     assert Guarantee.load(folder / "guarantee.json") == results.guarantees["words"]
     assert AutoModelForMaskedLM.from_pretrained(folder)(
         **AutoTokenizer.from_pretrained(folder)("we", return_tensors="pt")

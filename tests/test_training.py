@@ -103,14 +103,15 @@ def test_two_workers_give_one_workers_weights(toy_model, texts, tmp_path):
     assert np.allclose(*(found.curves.iloc[:, 1:] for found in results), rtol=1e-4, equal_nan=True)
 
 
-def test_a_resumed_run_ends_with_the_weights_of_an_uninterrupted_one(source, examples, tmp_path, monkeypatch):
+def test_a_resumed_run_ends_with_the_weights_of_an_uninterrupted_one(source, pieces, examples, tmp_path, monkeypatch):
     settings = loop.Training(
         steps=9, batch_size=4, learning_rate=1e-3, chunk_words=32, eval_every=3, dropout=None, seed=1
     )
 
     def train(name):
-        model, curve = loop.train(source, examples, examples[:4], settings, checkpoint=tmp_path / name, key="k")
-        return torch.cat([weight.flatten() for weight in model.parameters()]), curve
+        model = loop.load_for_training(source, settings)
+        model, state = loop.train(model, pieces, examples, examples[:4], settings, checkpoint=tmp_path / name, key="k")
+        return torch.cat([weight.flatten() for weight in model.parameters()]), state.curve
 
     (weights, curve), save, state = train("whole"), loop.save_checkpoint, torch.get_rng_state()
     with monkeypatch.context() as patch, pytest.raises(SystemExit):

@@ -16,11 +16,11 @@ from ..runtime.errors import PrivlensError
 # %% ../../nbs/api/data/splits.ipynb #d7c64479
 @dataclass(frozen=True, repr=False)
 class Splits:
-    """The records of each part."""
+    """The records of each part. With an evaluation set of the user's, `dev` and `test` are both that."""
 
-    train: list[str]
-    dev: list[str]
-    test: list[str]
+    train: Corpus
+    dev: Corpus
+    test: Corpus
 
 
 def _place(key: str) -> float:
@@ -29,7 +29,8 @@ def _place(key: str) -> float:
 
 def split_corpus(corpus: Corpus, held_out: float) -> Splits:
     """Hold out about the share `held_out` of the users, or of the records."""
-    places = [_place(key) for key in corpus.users or (" ".join(split_words(t)).casefold() for t in corpus.texts)]
+    texts = map(" ".join, zip(corpus.texts, corpus.pairs, strict=True)) if corpus.pairs else corpus.texts
+    places = [_place(key) for key in corpus.users or (" ".join(split_words(text)).casefold() for text in texts)]
     distinct = sorted(set(places))
     unit = "users" if corpus.users else "distinct records"
     if len(distinct) < 3:
@@ -44,7 +45,7 @@ def split_corpus(corpus: Corpus, held_out: float) -> Splits:
         )
     # In a tiny corpus the border between dev and test moves, so that neither is empty.
     border = min(max(held_out / 3, held[1]), held[-1])
-    parts: list[list[str]] = [[], [], []]
-    for text, place in zip(corpus.texts, places, strict=True):
-        parts[0 if place >= held_out else 1 if place < border else 2].append(text)
-    return Splits(*parts)
+    parts: list[list[int]] = [[], [], []]
+    for number, place in enumerate(places):
+        parts[0 if place >= held_out else 1 if place < border else 2].append(number)
+    return Splits(*map(corpus.select, parts))

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['Row', 'FORMATS', 'find_column', 'look_like_names', 'describe_columns', 'as_text', 'open_parquet', 'Table',
-           'read_table']
+           'known_text_column', 'read_table']
 
 # %% ../../nbs/api/data/tables.ipynb #0223ea7b
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from .decoding import detect_encoding, extension, open_bytes, read_lines
-from .delimited import Layout, find_layout, plain_name
+from .delimited import Layout, find_layout, header_names, plain_name
+from .layouts import known_layout
 from ..runtime.errors import PrivlensError
 
 # %% ../../nbs/api/data/tables.ipynb #9522cd6a
@@ -79,8 +81,12 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Row | None]:
         if not line.strip():
             yield None
             continue
-        is_array, first = first and line.lstrip().startswith("["), False
-        for row in parse(line + "".join(lines), number) if is_array else [parse(line.rstrip(), number)]:
+        is_whole, first = first and (line.lstrip().startswith("[") or line.strip() == "{"), False
+        found = parse(line + "".join(lines) if is_whole else line.rstrip(), number)
+        numbered = (
+            isinstance(found, dict) and found and all(k.isdigit() and isinstance(v, dict) for k, v in found.items())
+        )
+        for row in found.values() if numbered else found if is_whole and isinstance(found, list) else [found]:
             if not isinstance(row, dict):
                 raise PrivlensError(f'{path}, line {number}: a record must be an object, such as {{"text": "…"}}.')
             yield row
@@ -133,6 +139,15 @@ class Table:
         """What the file holds besides its header and records."""
         counts = {"blank rows": self.blank, "lines above the header": self.layout.above if self.layout else 0}
         return {what: count for what, count in counts.items() if count}
+
+
+def known_text_column(path: Path, encoding: str | None) -> str | None:
+    """The text column of a delimited file that has no column "text" but a well-known layout, such as GLUE's."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # reading the table gives them
+        encoding = detect_encoding(path, encoding)
+    known = None if header_names(path, encoding, "text") else known_layout(header_names(path, encoding, None))
+    return known.text if known else None
 
 
 def read_table(

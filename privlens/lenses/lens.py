@@ -44,6 +44,9 @@ class Lens(Settings):
 # %% ../../nbs/api/lenses/lens.ipynb #ea054c93
 LENSES = {
     "perplexity": "privlens.lenses.perplexity:Perplexity",
+    "accuracy": "privlens.lenses.accuracy:Accuracy",
+    "size": "privlens.lenses.size:Size",
+    "latency": "privlens.lenses.size:Latency",
     "rsa": "privlens.lenses.similarity:Rsa",
     "cka": "privlens.lenses.similarity:Cka",
     "attention": "privlens.lenses.attention:Attention",
@@ -67,6 +70,7 @@ def _expand(spec: object) -> list[object]:
     if not isinstance(name, str) or ":" in name:
         return [spec]
     short = name.strip().removeprefix("probe.").partition(".")[0]  # a measure's dotted name stands for its lens
+    short = "accuracy" if short in ("macro_f1", "auroc", "recall") else short
     return [settings | {"name": member} for member in GROUPS.get(short, [short if short in LENSES else name])]
 
 

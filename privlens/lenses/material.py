@@ -37,6 +37,7 @@ class Material:
     records: list[list[str]]
     skipped: Mapping[str, int]
     annotations: Sequence[Source]
+    held_out: Corpus  # the same records as they were read, with their users and labels
 
     @cached_property
     def digest(self) -> str:
@@ -63,8 +64,12 @@ def _records(texts: Sequence[str]) -> list[list[str]]:
 def make_material(name: str, splits: Splits, annotations: Sequence[Source] = ()) -> Material:
     """The sentences of each of a study's splits."""
     seen, skipped = set[Sentence](), Counter[str]()
-    test, dev, train = (_sentences(texts, seen, skipped) for texts in (splits.test, splits.dev, splits.train))
-    return Material(name, train, dev, test, test, _records(splits.test), dict(skipped), annotations)
+    test = _sentences(splits.test.texts, seen, skipped)
+    dev = [] if splits.dev is splits.test else _sentences(splits.dev.texts, seen, skipped)
+    train = _sentences(splits.train.texts, seen, skipped)
+    if splits.dev is splits.test:  # probes must not be stopped on what they are scored on
+        dev, train = train[: len(train) // 10], train[len(train) // 10 :]
+    return Material(name, train, dev, test, test, _records(splits.test.texts), dict(skipped), annotations, splits.test)
 
 
 def whole_material(corpus: Corpus, annotations: Sequence[Source]) -> Material:
@@ -73,4 +78,4 @@ def whole_material(corpus: Corpus, annotations: Sequence[Source]) -> Material:
     every = _sentences(corpus.texts, set(), skipped)
     first, second = len(every) // 4, 2 * len(every) // 5
     parts = every[second:], every[first:second], every[:first]
-    return Material(corpus.name, *parts, every, _records(corpus.texts), dict(skipped), annotations)
+    return Material(corpus.name, *parts, every, _records(corpus.texts), dict(skipped), annotations, corpus)

@@ -30,7 +30,7 @@ class Perplexity(Lens):
 
     def unfit(self, subject: Subject) -> str | None:
         """It needs a trained head."""
-        return None if subject.head else "the model has no language-model head"
+        return None if subject.head in ("MaskedLM", "CausalLM") else "the model has no language-model head"
 
     def measure(self, subject: Subject) -> Iterator[Row]:
         """One row; `n` is the number of pieces predicted."""

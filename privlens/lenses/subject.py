@@ -48,11 +48,12 @@ class Subject:
     ) -> None:
         self.name, self.source, self.material, self.cache = name, source, material, cache
         self.reference: Subject = reference or self
-        self.chosen_layers, self.head = chosen_layers, head or source.language_head
+        self.chosen_layers = chosen_layers
+        self.head = head or ("SequenceClassification" if source.labels else source.language_head)
 
     @cached_property
     def model(self) -> Any:
-        """The Hugging Face model in evaluation mode, with its language-model head if its files hold one."""
+        """The Hugging Face model in evaluation mode, with its head if its files hold one."""
         return self.source.load(self.head).to(device())
 
     @cached_property

@@ -6,9 +6,10 @@
 __all__ = ['quiet', 'ModelSource', 'find_model', 'save_model']
 
 # %% ../../nbs/api/models/loading.ipynb #53a19694
+import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -89,9 +90,18 @@ class ModelSource:
 
         return type(self.config) in getattr(transformers, f"AutoModelFor{head}")._model_mapping
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's labels, in the order of its outputs; none for any other model."""
+        if not any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ()):
+            return ()
+        return tuple(str(label) for _, label in sorted(self.config.id2label.items()))
+
     @cached_property
     def language_head(self) -> str | None:
         """The language-model head whose weights the files hold: "MaskedLM", "CausalLM" or `None`."""
+        if self.labels:
+            return None
         if not self.has_head("MaskedLM"):
             return "CausalLM" if self.has_head("CausalLM") else None
         names = [name for file in self.folder.glob("model*.safetensors") for name in self._tensor_names(file)]
@@ -114,9 +124,26 @@ class ModelSource:
         with self._loading("weights"), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             model, report = auto.from_pretrained(self.folder, dtype=torch.float32, **options)
-        if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
+        inside = (
+            f"{model.base_model_prefix}." if head == "SequenceClassification" else ""
+        )  # its head is meant to be new
+        if missing := [key for key in report["missing_keys"] if "pooler" not in key and key.startswith(inside)]:
             warn(f"{self.name} lacks {len(missing)} weight tensors, such as {min(missing)}. They start at random.")
         return model.eval()
+
+    def classifier(self, labels: Sequence[str], **options: Any) -> Any:
+        """The model with a head for `labels`. It keeps a head that it has only if that is for the same labels."""
+        options |= {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
+        if getattr(self.config, "pad_token_id", None) is None:  # GPT-2 finds a text's last piece by the padding
+            options["pad_token_id"] = self.tokenizer.eos_token_id
+        model = self.load("SequenceClassification", ignore_mismatched_sizes=True, **options)
+        if self.labels and self.labels != tuple(labels):
+            output = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
+            output.weight.data.normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
+            if output.bias is not None:
+                output.bias.data.zero_()
+        model.config.problem_type = "single_label_classification"
+        return model
 
 # %% ../../nbs/api/models/loading.ipynb #96d1f9b6
 def _download(name: str) -> Path:
@@ -155,6 +182,9 @@ def find_model(name: str | Path) -> ModelSource:
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write a plain Hugging Face folder that names no path of this machine."""
+    if tokenizer.pad_token is None and getattr(model.config, "pad_token_id", None) is not None:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(model.config.pad_token_id)
     with quiet():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -24,7 +24,7 @@ FORMAT = 1
 class Guarantee(Settings):
     """A privacy claim in fields for programs and in plain words for people."""
 
-    kind: Literal["metric", "local", "partial-metric", "in-group", "none"]
+    kind: Literal["dp-sgd", "metric", "local", "partial-metric", "in-group", "none"]
     statement: str
     unit: str | None = None
     epsilon: Positive | None = None
@@ -101,6 +101,7 @@ def spending(guarantee: Guarantee, folder: Path) -> dict[str, Any]:
     """What the model in `folder` and those it was built on have spent, each under a hash of its weights."""
     entry = {"kind": guarantee.kind, "epsilon": guarantee.epsilon, "unit": guarantee.unit}
     entry |= {name: guarantee.parameters.get(name) for name in ("local_epsilon", "vectors", "vectors_sha256")}
+    entry |= {"ledger": guarantee.parameters.get("ledger")} if guarantee.kind == "dp-sgd" else {}
     weights = digest([digest_path(file) for file in sorted(folder.glob("*.safetensors"))])
     return {**guarantee.parameters.get("earlier_spending", {}), weights[:16]: entry}
 
@@ -133,4 +134,6 @@ def built_on(guarantee: Guarantee, folder: Path | None, role: str) -> Guarantee:
     earlier = Guarantee.load(folder / "guarantee.json")
     if not earlier.formal:
         return guarantee.voided(f"{role} was trained without a formal guarantee, on text that may be the same.")
+    if earlier.kind == "dp-sgd":
+        return guarantee.voided(f"{role} saw whole records, which may be the same, under a guarantee of another kind.")
     return after(guarantee, spending(earlier, folder))

@@ -74,12 +74,16 @@ def headline(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:
         )
     found = pd.DataFrame.from_dict(rows, orient="index")
     chosen = key_rows(table)
-    titles = {"words.kept": "words kept", "perplexity": "perplexity", "rsa": "last-layer RSA", "cka": "last-layer CKA"}
+    titles = {"words.kept": "words kept", "perplexity": "perplexity", "accuracy": "accuracy", "macro_f1": "macro-F1"}
+    titles |= {"auroc": "AUROC", "rsa": "last-layer RSA", "cka": "last-layer CKA"}
+    titles |= {"size.nonzero": "million weights", "latency": "latency (ms)"}
     shown = [measure for measure in titles if (chosen.measure == measure).any()]
     shown = shown or [m for m in chosen.measure.unique() if is_skill(m) or not m.startswith("probe.")]
     for measure in shown:
         values = chosen[chosen.measure == measure].drop_duplicates("arm").set_index("arm").value
-        found[titles.get(measure, measure)] = values.round(1 if measure == "perplexity" else 3)
+        found[titles.get(measure, measure)] = (values / 1e6 if measure == "size.nonzero" else values).round(
+            {"perplexity": 1, "latency": 1, "size.nonzero": 2}.get(measure, 3)
+        )
     return found.rename_axis("arm")
 
 # %% ../../nbs/api/study/findings.ipynb #b195210f
@@ -106,6 +110,31 @@ def _perplexity(rows: list[Any], baseline: Any, reseeded: Any) -> str:
     parts = [f"{row.value:.1f} ({row.value / baseline.value:.2f} times the baseline's) for {row.arm}" for row in rows]
     again = "" if reseeded is None else f", and {reseeded.value:.1f} with another seed"
     return f"Held-out perplexity is {baseline.value:.1f} without protection{again}. It is {_listed(parts)}."
+
+
+def _accuracy(rows: list[Any], baseline: Any, reseeded: Any) -> str:
+    parts = _listed([f"{row.value:.3f} for {row.arm}" for row in rows])
+    floor = f"Always answering with the commonest label gives {rows[0].floor:.3f}."
+    if baseline is None:
+        return f"Held-out accuracy is {parts}. {floor}"
+    again = "" if reseeded is None else f", and {reseeded.value:.3f} with another seed"
+    return f"Held-out accuracy is {baseline.value:.3f} without protection{again}. It is {parts}. {floor}"
+
+
+def _smaller(chosen: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
+    """What each compressed arm saves against the first arm that is not compressed."""
+    values: dict[Any, Any] = {(row.arm, row.measure): row.value for row in chosen.itertuples()}
+    small = [name for name, arm in arms.items() if {"student", "pruning"} & set(arm["protection"].split(" > "))]
+    whole = next((name for name in arms if name not in small), None)
+    parts = []
+    for name in small:
+        shares = [
+            f"{values[name, measure] / values[whole, measure]:.0%} of the {what}"
+            for measure, what in (("size.nonzero", "weights"), ("latency", "time"))
+            if (whole, measure) in values
+        ]
+        parts += [f"{name} needs {_listed(shares)}"] if shares else []
+    return [f"Against {whole}, {'; '.join(parts)}."] if parts else []
 
 
 def _rsa(rows: list[Any], reseeded: Any) -> str:
@@ -158,12 +187,16 @@ def summarize(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
     """What changed, by how much, and whether that exceeds the gap between seeds."""
     chosen, sentences = key_rows(table), []
     protected = [name for name in arms if name not in ("baseline", "reseeded")]
-    for measure in ("perplexity", "rsa"):
+    for measure in ("perplexity", "accuracy", "rsa"):
         rows = {row.arm: row for row in chosen[chosen.measure == measure].itertuples()}
         baseline, reseeded = rows.get("baseline"), rows.get("reseeded")
         if found := [rows[name] for name in protected if name in rows]:
-            what = _perplexity(found, baseline, reseeded) if measure == "perplexity" else _rsa(found, reseeded)
+            utility = _perplexity if measure == "perplexity" else _accuracy
+            what = _rsa(found, reseeded) if measure == "rsa" else utility(found, baseline, reseeded)
             sentences.append(f"{what} {_verdict(found, reseeded if baseline else None)}")
+    sentences += _smaller(chosen, arms)
+    if void := [name for name in protected if arms[name]["guarantee"]["void"]]:
+        sentences.append(f"There is no formal guarantee for {_listed(void)}.")
     sentences += _control(chosen, arms)
     sentences += _by_layer(table, protected, is_skill, "the probes")
     sentences += _by_layer(table, protected, "attention.redundancy".__eq__, "the redundancy of attention heads")
@@ -183,6 +216,10 @@ def summarize_comparison(table: pd.DataFrame) -> list[str]:
             )
         for row in rows[(rows.measure == "perplexity") & rows.difference.notna()].itertuples():
             sentences.append(f"Its perplexity is {row.value:.1f}, which is {row.difference:+.1f} against {reference}.")
+        for row in rows[(rows.measure == "accuracy") & rows.difference.notna()].itertuples():
+            sentences.append(
+                f"The accuracy of {arm} is {row.value:.3f}, which is {row.difference:+.3f} against {reference}."
+            )
         lower, higher = own[own.chosen_difference_high < 0], own[own.chosen_difference_low > 0][::-1]
         parts = [
             f"{word} on " + _listed([f"{row.skill} ({row.chosen_difference:+.3f})" for row in found.itertuples()])

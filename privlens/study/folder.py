@@ -106,6 +106,10 @@ class Stage:
         record = read_json(self.folder / "stages" / f"{self.name}.json")
         return isinstance(record, dict) and record.get("key") == self.key and record == self._state()
 
+    def forget(self) -> None:
+        """Make it unfinished."""
+        remove(self.folder / "stages" / f"{self.name}.json")
+
     def finish(self) -> None:
         """Record that the outputs are complete."""
         (self.folder / "stages").mkdir(exist_ok=True)

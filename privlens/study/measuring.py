@@ -37,10 +37,10 @@ class Log:
     done: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def needs(self, stage: Stage) -> bool:
-        """Whether `stage` has to be done."""
+    def needs(self, stage: Stage, owner: str | None = None) -> bool:
+        """Whether `stage` has to be done. It is listed under `owner`, or else under its folder's name."""
         finished = stage.finished()
-        (self.reused if finished else self.done).append(f"{stage.folder.name}/{stage.name}")
+        (self.reused if finished else self.done).append(f"{owner or stage.folder.name}/{stage.name}")
         return not finished
 
     def tell(self, message: str) -> None:
@@ -68,17 +68,18 @@ def _checked(lens: Lens, row: Any) -> Row:
     return found
 
 
-def _measure(subject: Subject, lens: Lens, folder: Path, log: Log) -> list[Row]:
+def _measure(subject: Subject, lens: Lens, folder: Path, log: Log, prefix: str = "") -> list[Row]:
     reference = subject.reference.source.digest if lens.uses_reference else ""
     key = stage_key(
         identity(lens) if has_source(lens) else None, subject.source.digest, reference, lens.inputs(subject)
     )
-    stage = Stage(folder, f"lens-{lens.name}", key, [f"lenses/{lens.name}.json"])
+    stage = Stage(folder, f"lens-{prefix}{lens.name}", key, [f"lenses/{prefix}{lens.name}.json"])
     if log.needs(stage):
         (folder / "lenses").mkdir(parents=True, exist_ok=True)
         write_text(folder / stage.outputs[0], json.dumps([_checked(lens, row) for row in lens.measure(subject)]))
         stage.finish()
-    return [{"dataset": subject.material.name} | row for row in read_json(folder / stage.outputs[0])]
+    about = {"arm": subject.name, "reference": subject.reference.name, "dataset": subject.material.name}
+    return [about | row | {"measure": prefix + row["measure"]} for row in read_json(folder / stage.outputs[0])]
 
 
 def check_measurable(subject: Subject, lenses: Sequence[Lens]) -> None:
@@ -89,8 +90,13 @@ def check_measurable(subject: Subject, lenses: Sequence[Lens]) -> None:
         raise PrivlensError(f"Nothing can be measured. {why or 'No annotations hold a task of your own.'}")
 
 
-def measure_all(subjects: Sequence[Subject], lenses: Sequence[Lens], folder: Path, log: Log) -> list[Row]:
-    """Every fitting lens's rows for every subject, one model in memory at a time besides the reference."""
+def measure_all(
+    subjects: Sequence[Subject], lenses: Sequence[Lens], folder: Path, log: Log, pupils: Sequence[Subject] = ()
+) -> list[Row]:
+    """Every fitting lens's rows for every subject, one model in memory at a time besides the reference.
+
+    `pupils` are students with their teachers as references. They give `teacher.rsa` and `teacher.cka`.
+    """
     material = subjects[0].material
     log.skipped("The lenses left out", material.skipped)
     for source in material.annotations:
@@ -99,15 +105,17 @@ def measure_all(subjects: Sequence[Subject], lenses: Sequence[Lens], folder: Pat
     rows, left_out = [], defaultdict[str, dict[str, list[str]]](lambda: defaultdict(list))
     with progress("Measuring", len(subjects) * len(lenses), " lenses") as bar:
         for subject in subjects:
-            about = {"arm": subject.name, "reference": subject.reference.name}
             for lens in lenses:
                 if (reason := lens.unfit(subject)) is None:
-                    rows += [about | row for row in _measure(subject, lens, folder / "arms" / subject.name, log)]
+                    rows += _measure(subject, lens, folder / "arms" / subject.name, log)
                 elif reason:
                     left_out[reason][lens.name].append(subject.name)
                 bar.advance()
             subject.unload()
             subject.reference.unload()
+    for pupil in pupils:
+        for lens in (lens for lens in lenses if lens.name in ("rsa", "cka") and lens.unfit(pupil) is None):
+            rows += _measure(pupil, lens, folder / "arms" / pupil.name, log, "teacher.")
     for reason, names in left_out.items():
         listed = (
             name + (f" for {', '.join(arms)}" if len(arms) < len(subjects) else "") for name, arms in names.items()

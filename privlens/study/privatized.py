@@ -65,7 +65,7 @@ class PrivatizedWords(Protection):
     def _check(self, corpus: Corpus) -> None:
         if self.plan.public is not None:
             overlap = Overlap(self.plan.public)
-            for text in corpus.texts:
+            for text in corpus.every_text:
                 overlap.add(split_words(text))
             overlap.check()
 

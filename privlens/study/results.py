@@ -14,6 +14,9 @@ from typing import Any
 import pandas as pd
 
 from ..privacy.guarantee import Guarantee, after, spending
+from ..privacy.ledger import Ledger
+from ..privacy.private_training import released_with
+from ..privacy.statement import write_statement
 from ..runtime.errors import PrivlensError, unknown, warn
 from ..runtime.files import atomic, digest_path, locked, read_json, write_json
 from ..runtime.plugins import resolve
@@ -104,7 +107,7 @@ class Results:
         return Path(resolve("privlens.views.report:write_report")(self))
 
     def export(self, arm: str, to: str | Path) -> Path:
-        """Copy an arm's model and its guarantee, and nothing else, into the new folder `to`.
+        """Write an arm's model, its guarantee and a one-page statement, and nothing else, into the new folder `to`.
 
         Models of one corpus compose, so each export is recorded, and a later one's guarantee lists the earlier ones.
         """
@@ -123,6 +126,7 @@ class Results:
             with atomic(target.resolve()) as draft:
                 shutil.copytree(model, draft)
                 guarantee.save(draft / "guarantee.json")
+                (draft / "privacy-statement.txt").write_text(write_statement(guarantee), encoding="utf-8")
         return target
 
     def _composed(self, arm: str, model: Path) -> Guarantee:
@@ -142,9 +146,24 @@ class Results:
             )
             warn(limit)
             guarantee = guarantee.excluding(limit)
-        if formal := {key: entry for key, entry in others.items() if entry["kind"] != "none"}:
-            warn("Other models were exported from this run, and their costs add up. This one's guarantee lists them.")
-        return after(guarantee, formal)
+        formal, private = {key: e for key, e in others.items() if e["kind"] != "none"}, guarantee.kind == "dp-sgd"
+        alike = {
+            key: entry
+            for key, entry in formal.items()
+            if (entry["kind"] == "dp-sgd") == private and (not private or entry["unit"] == guarantee.unit)
+        }
+        if alike != formal:
+            limit = (
+                "A model with a guarantee of another kind or unit was exported from the same run. For anyone who has "
+                "both, neither bound holds as it is stated."
+            )
+            warn(limit)
+            guarantee = guarantee.excluding(limit)
+        if alike:
+            warn("Other models were exported from this run, and their costs add up. This one's guarantee says how.")
+        if private:
+            return released_with(guarantee, (Ledger.from_json(entry["ledger"]) for entry in alike.values()))
+        return after(guarantee, alike)
 
 
 def load_results(folder: str | Path) -> Results:

@@ -33,6 +33,8 @@ from .results import Results, load_results
 # %% ../../nbs/api/study/running.ipynb #748056e4
 RECIPES = {
     "text_privatization": "privlens.study.text_privatization:TextPrivatization",
+    "private_finetuning": "privlens.study.private_finetuning:PrivateFinetuning",
+    "private_compression": "privlens.study.private_compression:PrivateCompression",
     "compare_models": "privlens.study.compare_models:CompareModels",
 }
 

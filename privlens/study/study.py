@@ -9,49 +9,42 @@ __all__ = ['PUBLIC_SENTENCE', 'Study']
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 from pydantic import Field
 
 from ..data.annotations.sources import load_annotations
-from ..data.corpus import load_corpus
-from ..data.splits import split_corpus
+from ..data.corpus import load_corpus, load_labelled
+from ..data.splits import Splits, split_corpus
 from ..data.words import split_words
 from ..lenses.lens import Row, build_lenses
 from ..lenses.material import make_material
 from ..lenses.subject import Subject
 from ..models.loading import ModelSource, find_model
-from ..models.pieces import Pieces
+from ..privacy.guarantee import Guarantee
 from ..runtime.errors import PrivlensError
 from ..runtime.files import digest, digest_path, read_json, write_json
-from ..runtime.launcher import launch
-from ..runtime.plugins import identity, spec_of
-from ..runtime.settings import Count, Positive, Seed, Settings, Share
+from ..runtime.plugins import spec_of
+from ..runtime.settings import Count, Seed, Settings, Share
 from .arms import Arm, make_arms
 from .folder import Stage, claimed, stage_key
+from .jobs import Planner, Schedule
 from .measuring import Log, check_measurable, measure_all, publish, write_csv
 from .privatized import PrivatizedWords
 from .results import Results, describe_guarantee
-from .training_stage import training_stage
+from .task import check_head, training_text, usable, with_labels
+from .training_stage import train_all
+from ..training.classification import Classification
 from ..training.examples import TrainingText
-from ..training.gradients import build_gradient_rule
-from ..training.loop import Training
 from ..training.objectives import build_objective
-from ..training.sampling import build_sampler
 
 # %% ../../nbs/api/study/study.ipynb #dd7d6dca
 PUBLIC_SENTENCE = "Four score and seven years ago our fathers brought forth on this continent a new nation."
 
 
-class _Design(Settings):
+class _Design(Schedule):
     model: Annotated[str, Field(min_length=1)]
-    steps: Count
-    batch_size: Count
-    learning_rate: Positive | None
-    chunk_words: Count
-    eval_every: Count | None
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None
     seed: Seed
     held_out: Share
     controls: tuple[Literal["baseline", "reseeded"], ...]
@@ -66,10 +59,14 @@ class Study:
     """Checks everything and trains nothing; `run` does the work.
 
     `corpus` is a `Corpus` or anything that `load_corpus` reads. `arms` maps names to protections, and `controls` are
-    the unprotected arms beside them. `learning_rate` defaults to 0.064 / the model's width, `eval_every` (which also
-    sets the checkpoints) to an eighth of the steps but at least 20, and `dropout` to the model's own. With
-    `show_text`, the report's example is a sentence of the corpus instead of a public one.
-    `annotations` are for the probes, as in `compare`.
+    the unprotected arms beside them. `task` is "masked-lm", "causal-lm" or "classification", or a dict of that `name`
+    and its settings. With an `evaluation` corpus, all of `corpus` is trained on and nothing is held out.
+
+    Training takes `steps` (200 by default) or `epochs`. `learning_rate` defaults to 0.064 / the model's width,
+    `eval_every` (which also sets the checkpoints) to an eighth of the steps but at least 20, and `dropout` to the
+    model's own. `freeze` is the last layer not to train, where 0 is the embeddings, and `lora` the rank of adapters.
+    With `show_text`, the report's example is a sentence of the corpus instead of a public one. `annotations` are for
+    the probes, as in `compare`.
     """
 
     def __init__(
@@ -79,14 +76,19 @@ class Study:
         model: str | Path,
         arms: Mapping[str, Any],
         task: Any = "masked-lm",
-        measures: Sequence[Any] = ("perplexity", "rsa", "probes", "attention"),
+        measures: Sequence[Any] | None = None,
+        evaluation: Any = None,
         annotations: Any = None,
-        steps: int = 200,
+        steps: int | None = None,
+        epochs: float | None = None,
         batch_size: int = 16,
+        micro_batch_size: int | None = None,
         learning_rate: float | None = None,
         chunk_words: int = 64,
         eval_every: int | None = None,
         dropout: float | None = None,
+        freeze: int | None = None,
+        lora: int | None = None,
         seed: int = 0,
         held_out: float = 0.15,
         controls: Sequence[str] = ("baseline", "reseeded"),
@@ -94,127 +96,147 @@ class Study:
     ) -> None:
         given: dict[str, Any] = locals() | {"model": os.fspath(model) if isinstance(model, os.PathLike) else model}
         self._design = design = _Design(**{name: given[name] for name in _Design.model_fields})
-        self._objective, self._lenses = build_objective(task), build_lenses(measures)
-        self._corpus, self._annotations = load_corpus(corpus), load_annotations(annotations)
-        self._splits = split_corpus(self._corpus, design.held_out)
+        if design.steps and design.epochs:
+            raise PrivlensError("Give steps or epochs, not both.")
+        objective = build_objective(task)
+        labelled = isinstance(objective, Classification)
+        usual = ("accuracy", "rsa") if labelled else ("perplexity", "rsa", "probes", "attention")
+        reading = objective.model_dump(include={"max_length", "long_texts"}) if labelled else {}
+        self._lenses, read = (
+            build_lenses(usual if measures is None else measures, **reading),
+            load_labelled if labelled else load_corpus,
+        )
+        self._corpus, self._annotations = usable(read(corpus), objective), load_annotations(annotations)
+        if evaluation is None:
+            self._splits = splits = split_corpus(self._corpus, design.held_out)
+        else:
+            self._splits = splits = Splits(self._corpus, *[usable(read(evaluation), objective)] * 2)
         self._source = source = find_model(design.model)
-        head = self._objective.head
-        if not source.has_head(head) or (head == "MaskedLM" and Pieces(source.tokenizer, source.config).mask is None):
-            raise PrivlensError(f"{source.name} cannot be trained as a {head}. Choose a model such as BERT or RoBERTa.")
-        self._material = make_material(self._corpus.name, self._splits, self._annotations)
-        check_measurable(Subject("", source, self._material, Path(), head=head), self._lenses)
-        self._arms = make_arms(arms, design.controls, design.model, design.seed)
-        for arm in self._arms:
-            for step in arm.steps:
-                step._check(self._corpus)
-        self._guarantees = {arm.name: arm.guarantee(source, self._corpus) for arm in self._arms}
-        self._trainings = {arm.name: self._training(arm) for arm in self._arms}
+        self._task = with_labels(objective, splits.train, (splits.dev, splits.test), source)
+        check_head(source, objective)
+        if (design.freeze or 0) >= source.config.num_hidden_layers + (not design.lora):
+            depth = source.config.num_hidden_layers
+            raise PrivlensError(f"freeze={design.freeze} leaves no block to train: {source.name} has {depth}.")
+        self._material = make_material(self._corpus.name, splits, self._annotations)
+        check_measurable(Subject("", source, self._material, Path(), head=objective.head), self._lenses)
+        planned = make_arms(arms, design.controls, design.model, design.seed)
+        for step in (step for arm in planned for step in arm.steps):
+            step._check(self._corpus)
+        self._plan = Planner(source, self._task, splits.train, evaluation is None, design)
+        self._plan.plan(planned)
+
+    @property
+    def guarantees(self) -> dict[str, Guarantee]:
+        """What each arm's model is going to promise."""
+        return {name: job.guarantee for name, job in self._plan.finals.items()}
 
     def __repr__(self) -> str:
-        arms = ", ".join(f"{arm.name} ({arm.protection})" for arm in self._arms)
+        arms = (f"{arm.name} ({arm.protection}, {self._steps(arm):,} steps)" for arm in self._plan.arms)
         return (
-            f"Study of {self._source.name}, {self._design.steps:,} steps\n  on {self._corpus!r}\n  arms: {arms}\n"
+            f"Study of {self._source.name}\n  on {self._corpus!r}\n  arms: {', '.join(arms)}\n"
             f"  measures: {', '.join(lens.name for lens in self._lenses)}"
         )
 
-    def _training(self, arm: Arm) -> tuple[Training, list[Any]]:
-        """An arm's settings, and the identity of each part of its loop."""
-        design, specs = self._design, arm.training()
-        parts = {
-            "objective": build_objective(specs.get("objective", self._objective)),
-            "sampler": build_sampler(specs.get("sampler", "shuffled")),
-            "gradient_rule": build_gradient_rule(specs.get("gradient_rule", "mean")),
-        }
-        settings = Training(
-            **design.model_dump(include={"steps", "batch_size", "chunk_words", "dropout"}),
-            learning_rate=design.learning_rate or 0.064 / self._source.config.hidden_size,
-            eval_every=design.eval_every or max(20, -(-design.steps // 8)),
-            seed=arm.seed,
-            **{name: cast(Any, spec_of(part)) for name, part in parts.items()},
-        )
-        return settings, [identity(part) for part in parts.values()]
+    def _steps(self, arm: Arm) -> int:
+        """An arm's steps, with those of its pruning rounds."""
+        return sum(job.phase.steps for place, job in self._plan.jobs.items() if place.split("/")[1] == arm.name)
 
-    def _write_text(self, arm: Arm, text: TrainingText, folder: Path, log: Log) -> None:
-        fingerprints = (step._fingerprint() for step in arm.steps)
-        stage = Stage(folder, "text", stage_key(digest(text.words), *fingerprints), ["text.json", "example.json"])
+    def _write_text(self, arm: Arm, text: TrainingText, key: str, folder: Path, log: Log) -> None:
+        fingerprints = (step._fingerprint() for step in arm.rewrites)
+        stage = Stage(folder, "text", stage_key(key, *fingerprints), ["text.json", "example.json"])
         if log.needs(stage):
             folder.mkdir(parents=True, exist_ok=True)
             protected = arm.apply(text)
             protected.save(folder / "text.json")
             # A step that is not public might carry the corpus into whatever it rewrites next.
-            safe = arm.steps and all(isinstance(step, PrivatizedWords) or step.is_public() for step in arm.steps)
+            safe = arm.rewrites and all(isinstance(step, PrivatizedWords) or step.is_public() for step in arm.rewrites)
             example = " ".join(arm.apply(TrainingText([split_words(PUBLIC_SENTENCE)])).words[0]) if safe else None
             write_json(folder / "example.json", {"after": example, "kept": protected.kept})
             stage.finish()
 
     def _train(self, out: Path, processes: int, log: Log) -> None:
-        text, dev = (TrainingText([split_words(t) for t in part]) for part in (self._splits.train, self._splits.dev))
-        dev.save(out / "dev.json")
-        jobs, shared = [], [self._source.digest, digest(dev.words)]
-        for arm in self._arms:
-            folder, (settings, parts) = out / "arms" / arm.name, self._trainings[arm.name]
-            self._write_text(arm, text, folder, log)
-            job = {"settings": settings.model_dump(), "guarantee": self._guarantees[arm.name].model_dump(mode="json")}
-            key = stage_key(shared, digest_path(folder / "text.json"), job, parts)
-            if log.needs(training_stage(folder, key)):
-                jobs.append(job | {"folder": str(folder), "key": key})
-        if jobs:
-            places = {"model": str(self._source.folder), "name": self._source.name, "dev": str(out / "dev.json")}
-            launch("privlens.study.training_stage:train_arms", places | {"jobs": jobs}, processes)
+        text, plan = training_text(self._splits.train, self._task), self._plan
+        training_text(self._splits.dev, self._task).save(out / "dev.json")
+        key = digest(vars(text))
+        for arm in plan.arms:
+            if plan.finals[arm.name].text == arm.name:  # a teacher reads its student's
+                self._write_text(arm, text, key, out / "arms" / arm.name, log)
+        train_all(plan.jobs, plan.models, out, processes, log)
 
     def _example(self, arm: Arm, folder: Path) -> dict[str, str] | None:
-        if self._design.show_text and arm.steps:
-            before, after = split_words(self._splits.train[0]), TrainingText.load(folder / "text.json").words[0]
+        if self._design.show_text and arm.rewrites:
+            before, after = split_words(self._splits.train.texts[0]), TrainingText.load(folder / "text.json").words[0]
             return {"before": " ".join(before[:40]), "after": " ".join(after[:40])}
         after = read_json(folder / "example.json")["after"]
         return after and {"before": " ".join(split_words(PUBLIC_SENTENCE)), "after": after}
 
     def _measure(self, out: Path, log: Log) -> list[Row]:
-        material = self._material
-        has_baseline, subjects = "baseline" in self._design.controls, list[Subject]()
-        reference = None if has_baseline else Subject("the starting model", self._source, material, out / "cache")
-        for arm in self._arms:
-            source = ModelSource(arm.name, out / "arms" / arm.name / "model")
-            subjects.append(Subject(arm.name, source, material, out / "cache", reference))
-            reference = subjects[0].reference
-        return measure_all(subjects, self._lenses, out, log)
+        shared, subjects, pupils = (self._material, out / "cache"), dict[str, Subject](), []
+        reference = (
+            None if "baseline" in self._design.controls else Subject("the starting model", self._source, *shared)
+        )
+        for name, job in self._plan.finals.items():
+            source = ModelSource(name, out / job.place / "model")
+            subjects[job.place] = Subject(name, source, *shared, reference)
+            reference = subjects[job.place].reference
+            if teacher := subjects.get(job.phase.teacher or job.phase.start):
+                pupils.append(Subject(name, source, *shared, teacher))
+        return measure_all(list(subjects.values()), self._lenses, out, log, pupils)
+
+    def _describe(self, arm: Arm, out: Path) -> dict[str, Any]:
+        """An arm's entry in `run.json`."""
+        job, folder = self._plan.finals[arm.name], out / "arms" / arm.name
+        trained, rule = read_json(folder / "training.json"), job.settings.gradient_rule
+        counts = job.settings.sampler.get("unit") or ("record" if self._task.whole_records else "chunk")
+        teacher = next((name for name in job.phase.needs if name.count("/") == 1), None)
+        return describe_guarantee(Guarantee.load(folder / "model" / "guarantee.json")) | {
+            "protection": arm.protection,
+            "keep": arm.keep and round(arm.keep, 3),
+            "seed": arm.seed,
+            "depth": ModelSource(arm.name, folder / "model").config.num_hidden_layers,
+            "chunks": trained["chunks"],
+            "example": self._example(arm, out / "arms" / job.text),
+            "model_sha256": digest_path(folder / "model"),
+            "training": {
+                "steps": self._steps(arm),
+                "batch": f"{job.settings.batch_size:,} {counts}s",
+                "learning_rate": job.settings.learning_rate,
+                "noise_multiplier": rule.get("noise_multiplier"),
+                "teacher": teacher and teacher.removeprefix("arms/"),
+                "blocks": trained["blocks"],
+            },
+        }
 
     def _settings(self) -> dict[str, Any]:
-        settings = self._trainings[self._arms[0].name][0].model_dump(include={"learning_rate", "eval_every"})
+        first = self._plan.finals[self._plan.arms[0].name].settings
+        settings = first.model_dump(include={"learning_rate", "eval_every", "steps"})
         measures = {lens.name: lens.model_dump(mode="json") for lens in self._lenses}
-        task = spec_of(self._objective)
+        task = spec_of(self._task)
         return self._design.model_dump() | settings | {"model": self._source.name, "task": task, "measures": measures}
 
     def run(self, out: str | Path, *, processes: int = 1) -> Results:
         """Do the stages that `out` does not hold yet. More than one process trains under torchrun."""
         out, processes, log = Path(out).expanduser().resolve(), _Launch(processes=processes).processes, Log()
         corpus, splits, config = self._corpus, self._splits, self._source.config
-        annotated = [file for source in self._annotations for file in source.files]
-        with claimed(out, "study", [*corpus.files, *annotated, self._source.folder]):
+        inputs = [*corpus.files, *splits.test.files, *(file for source in self._annotations for file in source.files)]
+        with claimed(out, "study", [*inputs, *(model.folder for model in self._plan.models.values())]):
             log.skipped("The corpus had", corpus.skipped)
+            if splits.dev is splits.test:
+                log.skipped("The evaluation set had", splits.test.skipped)
             self._train(out, processes, log)
-            rows, arms, curves = self._measure(out, log), {}, []
-            for arm in self._arms:
-                folder = out / "arms" / arm.name
-                trained, kept = read_json(folder / "training.json"), read_json(folder / "example.json")["kept"]
-                curves += [{"arm": arm.name} | point for point in trained["curve"]]
+            rows, curves = self._measure(out, log), []
+            for name, job in self._plan.finals.items():
+                trained = read_json(out / job.place / "training.json")
+                curves += [{"arm": name} | point for point in trained["curve"]]
                 if trained["pieces_cut"]:
-                    log.skipped(
-                        f"{arm.name} lost", {"pieces from chunks too long for the model": trained["pieces_cut"]}
-                    )
-                if kept is not None:
-                    rows.append({"arm": arm.name, "dataset": corpus.name, "measure": "words.kept", "value": kept})
-                arms[arm.name] = describe_guarantee(self._guarantees[arm.name]) | {
-                    "protection": arm.protection,
-                    "keep": arm.keep and round(arm.keep, 3),
-                    "seed": arm.seed,
-                    "depth": config.num_hidden_layers,
-                    "chunks": trained["chunks"],
-                    "example": self._example(arm, folder),
-                    "model_sha256": digest_path(folder / "model"),
-                }
+                    log.skipped(f"{name} lost", {"pieces from texts that were too long": trained["pieces_cut"]})
+                if (kept := read_json(out / "arms" / job.text / "example.json")["kept"]) is not None:
+                    rows.append({"arm": name, "dataset": corpus.name, "measure": "words.kept", "value": kept})
             write_csv(out / "curves.csv", pd.DataFrame(curves))
-            counts = {part: len(getattr(splits, part)) for part in ("train", "dev", "test")}
+            arms = {arm.name: self._describe(arm, out) for arm in self._plan.arms}
+            parts = {"train": splits.train, "dev": splits.dev, "test": splits.test}
+            counts = {name: len(part) for name, part in parts.items() if name != "dev" or part is not splits.test}
             about = {"name": corpus.name, "sha256": corpus.digest, "records": counts, "words": corpus.words}
+            about |= {"test_sha256": splits.test.digest}
             model = {"sha256": self._source.digest, "layers": config.num_hidden_layers, "width": config.hidden_size}
             return publish(out, "study", rows, arms, log, settings=self._settings(), corpus=about, model=model)

@@ -16,7 +16,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..models.pieces import Pieces
+from ..models.pieces import Pieces, joined
 from ..runtime.files import read_json, write_text
 
 # %% ../../nbs/api/training/examples.ipynb #f23391f0
@@ -31,16 +31,24 @@ class TrainingText:
     words: Records
     targets: tuple[Records, ...] = ()
     kept: float | None = None  # the share of the words that a privatizer left unchanged
+    raw: list[str] | None = None  # for a classifier: the texts as they were written, unless a protection changed them
+    paired: bool = False  # whether each record has two texts, which then alternate in `words` and `raw`
+    labels: list[int] | None = None  # one for each record, like `users`
+    users: list[int] | None = None
+
+    def user_of(self, record: int) -> int | None:
+        """The number of a record's user."""
+        return None if self.users is None else self.users[record]
 
     def save(self, path: Path) -> None:
         """Write it for the workers."""
-        write_text(path, json.dumps({"words": self.words, "targets": self.targets, "kept": self.kept}))
+        write_text(path, json.dumps(vars(self)))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         """Read what `save` wrote."""
         fields = read_json(path)
-        return cls(fields["words"], tuple(fields["targets"]), fields["kept"])
+        return cls(**fields | {"targets": tuple(fields["targets"])})
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +59,7 @@ class Example:
     ids: NDArray[np.int64]  # [pieces]
     targets: NDArray[np.int64]  # [pieces, targets]
     cut: int
+    user: int | None = None
 
 # %% ../../nbs/api/training/examples.ipynb #dd4853bd
 def _aligned(words: Sequence[str], targets: Sequence[str], ids: dict[str, list[int]]) -> list[int]:
@@ -60,13 +69,16 @@ def _aligned(words: Sequence[str], targets: Sequence[str], ids: dict[str, list[i
 
 def make_examples(text: TrainingText, pieces: Pieces, chunk_words: int) -> list[Example]:
     """The chunks of every record, in order."""
-    ids, examples = pieces.of(chain.from_iterable(chain(text.words, *text.targets))), []
-    for record, words in enumerate(text.words):
+    records, *wanted = ([joined(words) for words in part] for part in (text.words, *text.targets))
+    ids, examples = pieces.of(chain.from_iterable(chain(records, *wanted))), []
+    for record, words in enumerate(records):
         chunks = -(-len(words) // chunk_words)
         for start, end in pairwise(len(words) * i // max(chunks, 1) for i in range(chunks + 1)):
             inputs = np.array([i for word in words[start:end] for i in ids[word]], np.int64)
-            rows = [_aligned(words[start:end], target[record][start:end], ids) for target in text.targets]
+            rows = [_aligned(words[start:end], target[record][start:end], ids) for target in wanted]
             targets = np.array(rows, np.int64).T if rows else inputs[:, None]
             room = pieces.room
-            examples.append(Example(record, inputs[:room], targets[:room], max(0, len(inputs) - room)))
+            examples.append(
+                Example(record, inputs[:room], targets[:room], max(0, len(inputs) - room), text.user_of(record))
+            )
     return examples

@@ -6,21 +6,25 @@
 __all__ = ['GradientRule', 'MeanGradient', 'build_gradient_rule']
 
 # %% ../../nbs/api/training/gradients.ipynb #eb873c8a
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..runtime.device import world
 from ..runtime.plugins import build
-from ..runtime.settings import Positive, Settings
-from .objectives import Item, Objective, labelled
+from ..runtime.settings import Count, Positive, Settings
+from .batches import Batch, passes
+from .objectives import Objective, labelled
+from .weights import apply_masks, gradient_buffer, trainable
 
 # %% ../../nbs/api/training/gradients.ipynb #e8842e35
 class GradientRule(Settings):
-    """Sets each parameter's `.grad`."""
+    """Sets each parameter's `.grad`. `micro_batch_size` is the most sequences in one pass through the model."""
 
-    def bind(self, model: Any, objective: Objective) -> Callable[[Sequence[Item]], float]:
+    micro_batch_size: Count | None = None
+
+    def bind(self, model: Any, objective: Objective) -> Callable[[Batch], float]:
         """A function that takes a step's whole batch, sets the gradients, and returns the loss."""
         raise NotImplementedError
 
@@ -30,21 +34,21 @@ class MeanGradient(GradientRule):
 
     max_norm: Positive = 1.0
 
-    def bind(self, model: Any, objective: Objective) -> Callable[[Sequence[Item]], float]:
-        """All gradients and the loss are views of one buffer, so that the workers exchange one message."""
-        peers, weights = world(), [weight for weight in model.parameters() if weight.requires_grad]
-        buffer = torch.zeros(sum(weight.numel() for weight in weights) + 1, device=model.device)
-        for weight, part in zip(weights, buffer[:-1].split([weight.numel() for weight in weights]), strict=True):
-            weight.grad = part.view_as(weight)
+    def bind(self, model: Any, objective: Objective) -> Callable[[Batch], float]:
+        """The workers take the items in turn, in order of length."""
+        peers, weights = world(), trainable(model)
+        buffer, mine = gradient_buffer(weights), slice(peers.rank, None, peers.size)
         model.get_input_embeddings().sparse = True  # a step looks up few rows; they are added into the dense buffer
 
-        def backward(batch: Sequence[Item]) -> float:
+        def backward(batch: Batch) -> float:
             buffer.zero_()
-            if share := sorted(batch, key=lambda item: len(item[0]))[peers.rank :: peers.size]:
-                loss = objective.losses(model, share).sum() / max(1, sum(map(labelled, batch)))
+            labels = max(1, sum(map(labelled, batch)))
+            for group in passes(batch, ([i] for i in range(len(batch))), self.micro_batch_size, mine):
+                loss = objective.losses(model, [batch[i] for (i,) in group]).sum() / labels
                 loss.backward()
-                buffer[-1] = loss.detach()
+                buffer[-1] += loss.detach()
             gradient = peers.add_up(buffer)[:-1]
+            apply_masks(weights, gradients=True)
             norm = sum(part.square().sum() for part in gradient.split(2**20)) ** 0.5
             gradient *= torch.as_tensor(self.max_norm / (norm + 1e-6)).clamp(max=1)
             return float(buffer[-1] + 0 * norm)  # NaN if the gradient is not finite

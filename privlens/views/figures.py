@@ -15,12 +15,20 @@ import pandas as pd
 from ..runtime.errors import unknown
 from ..study.findings import is_skill, key_rows
 from ..study.results import Results
-from . import skills
+from . import costs, skills
 from .theme import add_trace, arm_styles, cell, error_bars, panels, plain
 
 # %% ../../nbs/api/views/figures.ipynb #75bb2783
 _TITLES = {
     "perplexity": "Held-out perplexity",
+    "accuracy": "Held-out accuracy",
+    "macro_f1": "Macro-F1",
+    "auroc": "AUROC",
+    "latency": "Latency (ms for one sequence)",
+    "size.parameters": "Weights",
+    "size.nonzero": "Weights that are not zero",
+    "teacher.rsa": "Similarity to its teacher (RSA)",
+    "teacher.cka": "Similarity to its teacher (CKA)",
     "rsa": "Similarity to the reference (RSA)",
     "cka": "Similarity to the reference (CKA)",
     "attention.redundancy": "Redundancy of a layer's heads",
@@ -38,16 +46,18 @@ def measure_title(measure: str) -> str:
 
 
 def curves(results: Results) -> Any:
-    """Dev perplexity and training loss against the step."""
+    """Dev perplexity or accuracy, and training loss, against the step."""
+    watched = "dev_accuracy" if "dev_accuracy" in results.curves else "dev_perplexity"
     figure = panels(["On clean dev text", "On the arm's own training text"], 2)
     for arm, style in arm_styles(results.guarantees).items():
         rows = results.curves[results.curves.arm == arm]
-        for number, column in enumerate(["dev_perplexity", "training_loss"]):
+        for number, column in enumerate([watched, "training_loss"]):
             add_trace(
                 figure, style, cell(number, 2), x=rows.step.tolist(), y=rows[column].tolist(), mode="lines+markers"
             )
     figure.update_xaxes(title_text="Training step").update_yaxes(title_text="Loss (nats)", col=2)
-    return figure.update_yaxes(title_text="Perplexity", col=1, **_LOG_AXIS)
+    axis = {"title_text": "Accuracy"} if watched == "dev_accuracy" else {"title_text": "Perplexity", **_LOG_AXIS}
+    return figure.update_yaxes(col=1, **axis)
 
 
 def by_layer(results: Results, measures: Sequence[str]) -> Any:
@@ -94,11 +104,15 @@ def _axes(results: Results, rows: pd.DataFrame) -> list[tuple[str, str, list[str
     families: dict[tuple[Any, ...], list[str]] = {}
     for row in rows.drop_duplicates("arm").itertuples():
         claim = results.guarantees[str(row.arm)]
-        if claim.epsilon is not None:
+        if claim.kind == "dp-sgd":
+            families.setdefault((claim.kind, claim.unit, f"δ = {claim.delta:.2g}"), []).append(str(row.arm))
+        elif claim.epsilon is not None:
             space = claim.parameters.get("vectors_sha256"), str(claim.parameters.get("mechanism"))
             families.setdefault((claim.kind, claim.unit, row.protection, *space), []).append(str(row.arm))
     shown = {key: arms for key, arms in families.items() if len(arms) > 1} or dict([*families.items()][:1])
-    axes = [(f"{key[0].capitalize()} ε per {key[1]}, {key[2]}", "epsilon", arms) for key, arms in shown.items()]
+    shown |= {key: arms for key, arms in families.items() if key[0] == "dp-sgd"}
+    kinds = {key: "DP-SGD's" if key[0] == "dp-sgd" else key[0].capitalize() for key in shown}
+    axes = [(f"{kinds[key]} ε per {key[1]}, {key[2]}", "epsilon", arms) for key, arms in shown.items()]
     if kept := rows.arm[rows.keep.notna()].unique().tolist():
         axes.append(("Share of words kept, on public text", "keep", kept))
     return axes
@@ -106,11 +120,11 @@ def _axes(results: Results, rows: pd.DataFrame) -> list[tuple[str, str, list[str
 
 def _tradeoff_rows(results: Results) -> pd.DataFrame:
     rows = key_rows(results.table)
-    return rows[rows.measure.isin(["perplexity", "rsa"])]
+    return rows[rows.measure.isin(["perplexity", "accuracy", "rsa"])]
 
 
 def tradeoff(results: Results) -> Any:
-    """Perplexity and last-layer RSA against ε and against the share kept, with the controls' intervals as bands."""
+    """Utility and last-layer RSA against ε and against the share kept, with the controls' intervals as bands."""
     table, styles = _tradeoff_rows(results), arm_styles(results.guarantees)
     axes, measures = _axes(results, table), table.measure.unique().tolist()
     figure = panels([""] * len(axes) * len(measures), len(axes), 300, vertical_spacing=0.14)
@@ -118,7 +132,7 @@ def tradeoff(results: Results) -> Any:
         place, found = cell(number, len(axes)), table[table.measure == measure]
         points = found[found.arm.isin(arms)].sort_values(column)
         least, most = points[column].min(), points[column].max()
-        margin = 0.12 * (most - least or most)
+        margin = 0.12 * max(most - least, most / 5)
         span = [0, 1] if column == "keep" else [max(0, least - margin), most + margin]
         for row in found[
             found.arm.isin(["baseline", "reseeded"]) & ((found.measure != "rsa") | (found.arm != "baseline"))
@@ -129,7 +143,7 @@ def tradeoff(results: Results) -> Any:
                     x=span + span[::-1], y=[row.low] * 2 + [row.high] * 2, showlegend=False, **band, **place
                 )
             add_trace(figure, styles[str(row.arm)], place, x=span, y=[row.value] * 2, mode="lines")
-        for _, family in points.groupby("protection"):
+        for _, family in points[~points.protection.str.contains("student|pruning")].groupby("protection"):
             line = {"mode": "lines", "line": {"color": "#cccccc"}, "hoverinfo": "skip", "showlegend": False}
             figure.add_scatter(x=family[column].tolist(), y=family.value.tolist(), **line, **place)
         for arm, rows in points.groupby("arm", sort=False):
@@ -142,7 +156,7 @@ def tradeoff(results: Results) -> Any:
         scale = (
             {"title_text": "Held-out perplexity", **_LOG_AXIS}
             if measure == "perplexity"
-            else {"title_text": "Last-layer RSA"}
+            else {"title_text": "Last-layer RSA" if measure == "rsa" else measure_title(measure)}
         )
         figure.update_yaxes(**scale, **place)
     return figure
@@ -188,6 +202,10 @@ def available(results: Results) -> dict[str, Callable[[], Any]]:
         figures["curves"] = partial(curves, results)
     if len(results.curves) and _axes(results, _tradeoff_rows(results)):
         figures["tradeoff"] = partial(tradeoff, results)
+    if costs.cost_measures(table):
+        figures["costs"] = partial(costs.costs, results)
+    if table.measure.str.startswith("recall.").any():
+        figures["recall"] = partial(costs.recalls, results)
     layered = table.measure[table.layer.notna()].unique().tolist()
     if probes := [measure for measure in layered if is_skill(measure)]:
         figures["probes"] = partial(by_layer, results, probes)

@@ -23,14 +23,27 @@ from .figures import available
 _SECTIONS = {
     "curves": (
         "Learning curves",
-        "Every arm starts from the same weights. On the left, each is scored on the same clean text with the same "
-        "masks. On the right is the loss on what it was trained on.",
+        "On the left, every arm is scored on the same clean text. On the right is the loss on what it was trained on, "
+        "which for a student includes the teacher's term.",
     ),
     "tradeoff": (
         "The ε trade-off",
-        "A lower ε is stronger privacy. An ε compares only within one mechanism on the same vectors, so the random "
-        "control is placed by the share of words that it keeps. Grey bands are the unprotected arms' intervals.",
+        "A lower ε is stronger privacy. Each kind of ε has an axis of its own, since they cannot be compared. Word "
+        "mechanisms also compare by the share of words that they keep. Grey bands are the unprotected arms' intervals.",
     ),
+    "costs": (
+        "Size and speed",
+        "Latency was measured on the machine that ran the study. Single weights that are pruned to zero save no time.",
+    ),
+    "recall": (
+        "Recall by label",
+        "The share of each label's records that get it. Privacy often costs rare labels most.",
+    ),
+    "teacher.rsa": (
+        "Students against their teachers: RSA",
+        "Each layer of a student is compared with its teacher's layer at the same relative depth.",
+    ),
+    "teacher.cka": ("Students against their teachers: CKA", "The same, by CKA."),
     "rsa": (
         "Similarity by layer",
         "RSA asks whether a layer places held-out sentences as the reference model's does: 1 means the same order of "
@@ -61,7 +74,8 @@ _SECTIONS = {
     ),
     "attention.redundancy": ("Redundancy of heads", "1 means that all of a layer's heads attend alike."),
 }
-_SHOWN_ELSEWHERE = ("probe.", "perplexity", "words.kept", "attention.divergence")
+_SHOWN_ELSEWHERE: tuple[str, ...] = ("probe.", "perplexity", "words.kept", "attention.divergence")
+_SHOWN_ELSEWHERE += ("accuracy", "macro_f1", "auroc", "recall.", "size.", "latency")
 
 
 def _sections(results: Results) -> list[dict[str, str]]:
@@ -106,6 +120,12 @@ def _guarantees(results: Results) -> dict[str, Any]:
     return {"claims": claims, "shared_limits": shared}
 
 
+def _trainings(results: Results) -> dict[str, dict[str, Any]]:
+    """Each arm's training, if the arms differ in it."""
+    found = {name: arm["training"] for name, arm in results._run["arms"].items() if "training" in arm}
+    return found if any(one != next(iter(found.values())) or one["noise_multiplier"] for one in found.values()) else {}
+
+
 def write_report(results: Results) -> Path:
     """Write `report.html` into the run folder."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -119,6 +139,7 @@ def write_report(results: Results) -> Path:
         examples={name: _marked(example) for name, example in examples.items()},
         sections=_sections(results),
         probes=probe_table(results.table).to_html(index=False, border=0),
+        trainings=_trainings(results),
         plotly=get_plotlyjs(),
         **_guarantees(results),
     )

@@ -1,0 +1,105 @@
+import json
+import math
+
+import pytest
+from scipy.optimize import brentq
+from scipy.stats import norm
+
+from privlens import PrivlensError, PrivlensWarning
+from privlens.compression.presets import paper_length
+from privlens.privacy.accounting import Budget, Steps, calibrate, epsilon_spent
+from privlens.privacy.ledger import Entry, Ledger
+from privlens.privacy.private_training import rounded_up
+
+SIZES = {"mnli": 392_702, "qqp": 363_846, "qnli": 104_743, "sst2": 67_349}
+
+
+@pytest.mark.parametrize(
+    ("task", "epochs", "noise", "rdp", "prv"),
+    [
+        ("mnli", 75, 0.841, 4.00, 3.69),
+        ("mnli", 50, 0.7811, 3.95, 3.56),
+        ("qqp", 75, 0.856, 4.00, 3.70),
+        ("qnli", 75, 1.2, 4.10, 3.78),
+        ("sst2", 40, 1.13, 4.07, 3.73),
+    ],
+)
+def test_budget_gives_the_accounting_table(task, epochs, noise, rdp, prv, cli):
+    given = ("budget", "--examples", SIZES[task], "--batch-size", 1024, "--epochs", epochs, "--json")
+    for options, expected in ((("--accountant", "rdp"), rdp), ((), prv)):
+        found = json.loads(cli(*given, "--noise-multiplier", noise, *options).stdout)
+        assert found["epsilon"] == pytest.approx(expected, abs=0.02) and found["noise_multiplier"] == noise
+        assert found["steps"] == math.ceil(epochs * SIZES[task] / 1024) and found["delta"] == 1 / SIZES[task]
+    back = json.loads(cli(*given, "--epsilon", rdp, "--accountant", "rdp").stdout)
+    assert back["noise_multiplier"] == pytest.approx(noise, abs=0.003) and 0.998 * rdp < back["epsilon"] <= rdp
+
+
+@pytest.mark.parametrize(
+    ("preset", "row", "noise"),
+    [
+        ("mnli", "finetune", 0.7811),
+        ("mnli", "unstructured", 0.815),
+        ("qqp", "structured", 0.79),
+        ("sst2", "small", 1.13),
+    ],
+)
+def test_a_presets_epochs_give_the_papers_noise(preset, row, noise):
+    epochs = sum(paper_length(preset, row)[:2])
+    found = Budget(examples=SIZES[preset], batch_size=1024, epochs=epochs, epsilon=4, accountant="rdp").answer()
+    assert found["noise_multiplier"] == pytest.approx(noise, rel=0.012)
+
+
+@pytest.mark.parametrize(("noise", "steps"), [(1, 1), (5, 30), (200, 10)])
+def test_full_batches_match_the_exact_gaussian_mechanism(noise, steps):
+    mu = math.sqrt(steps) / noise  # Balle and Wang (2018)
+    exact = brentq(lambda e: norm.cdf(mu / 2 - e / mu) - math.exp(e) * norm.cdf(-mu / 2 - e / mu) - 1e-5, 0, 30)
+    tight, loose = (epsilon_spent([Steps(noise, 1, steps)], 1e-5, name).epsilon for name in ("prv", "rdp"))
+    assert exact <= tight <= min(loose, exact + 0.025)
+
+
+@pytest.mark.parametrize("epsilon", [0.05, 1, 30])
+def test_calibration_spends_nearly_all_and_never_more(epsilon):
+    earlier = [Steps(60, 0.1, 20)]
+    noise = calibrate(epsilon, 1e-5, 0.05, 40, earlier=earlier)
+    assert 0.99 * epsilon < epsilon_spent([*earlier, Steps(noise, 0.05, 40)], 1e-5).epsilon <= epsilon
+
+
+def test_small_noise_falls_back_to_rdp_and_says_so():
+    with pytest.warns(PrivlensWarning, match="RDP"):
+        found = Budget(examples=10**6, batch_size=1000, epochs=100, noise_multiplier=0.2).answer()
+    assert found["accountant"] == "rdp" and 100 < found["epsilon"] < math.inf
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--epsilon", 1e-6), "cannot be reached"),
+        ((), "either epsilon or"),
+        (("--epsilon", 1, "--noise-multiplier", 1), "either epsilon or"),
+        (("--epsilon", 1, "--delta", 1), "Invalid delta"),
+        (("--epsilon", "nan"), "Invalid epsilon"),
+        (("--noise-multiplier", 0), "Invalid noise_multiplier"),
+        (("--epsilon", 1, "--accountant", "gdp"), "Invalid accountant"),
+        (("--epsilon", 1, "--batch-size", 1001), "cannot be drawn"),
+    ],
+)
+def test_budget_refuses(options, message, cli):
+    result = cli("budget", "--examples", 1000, "--batch-size", 100, "--epochs", 3, *options)
+    assert result.returncode == 2 and message in result.stderr and not result.stdout
+
+
+def test_a_delta_above_one_over_n_warns():
+    with pytest.warns(PrivlensWarning, match="above 1/N"):
+        Budget(examples=1000, batch_size=10, epochs=1, noise_multiplier=1, delta=0.01).answer()
+
+
+def test_ledgers_join_by_name_and_a_damaged_one_is_no_empty_one():
+    def ledger(**steps):
+        about = {"stage": "s", "unit": "record", "noise_multiplier": 1, "sample_rate": 0.1}
+        return Ledger(entries={name: Entry(**about, steps=count) for name, count in steps.items()})
+
+    assert ledger(a=5, b=2) | ledger(a=3, c=2) == ledger(a=5, b=2, c=2)
+    for fields in (None, {"format": 1}, {"format": 2, "entries": {}}, {"format": 1, "entries": {"a": {}}}):
+        with pytest.raises(PrivlensError):
+            Ledger.from_json(fields)
+    assert [rounded_up(x) for x in (3.99901, 0.0123401, 4.0)] == [4.0, 0.01235, 4.0]
