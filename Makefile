@@ -31,6 +31,7 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python -m pip install --quiet faiss-cpu
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/privatize.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/lenses.py
+	TQDM_DISABLE=1 $(BIN)/python benchmarks/private_step.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

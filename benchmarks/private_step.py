@@ -1,7 +1,7 @@
 """A private step against the same step without privacy, and against Opacus.
 
-Each contender runs in a process of its own, for its peak memory, and they take turns step by step. A step is the forward
-and backward passes and AdamW, on 32 sequences of 64 pieces, with every weight trained and the model's own dropout.
+Each contender runs in a process of its own, for its peak memory, and they take turns step by step. A step is the
+forward and backward passes and AdamW, on 32 sequences of 64 pieces, with all weights trained and the model's dropout.
 """
 
 import multiprocessing

@@ -211,6 +211,7 @@ def test_a_hub_data_set_has_named_labels_and_its_own_splits(tmp_path, monkeypatc
     part = datasets.Dataset.from_dict({"sentence": ["Fine.", "Dull.", "Hm."], "label": [1, 0, -1]})
     part = part.cast_column("label", datasets.ClassLabel(names=["negative", "positive"]))
     part.to_parquet(tmp_path / "set/train.parquet"), part.select([1]).to_parquet(tmp_path / "set/validation.parquet")
+    assert load_corpus(part, label="label").labels == ("1", "0", None)
     assert load_corpus(f"hf:{tmp_path / 'set'}").labels == ("positive", "negative", None)
     assert load_corpus(f"hf:{tmp_path / 'set'}::validation").texts == ("Dull.",)
     with pytest.raises(PrivlensError, match="Choose from: train, validation"):

@@ -192,6 +192,9 @@ def test_exports_hold_a_statement_and_compose_with_a_shared_teacher_counted_once
         claim = Guarantee.load(results.export(arm, tmp_path / arm) / "guarantee.json")
         assert spent(claim, steps, "total_epsilon") and claim.epsilon == results.guarantees[arm].epsilon
     assert "may reveal" in (results.export("open", tmp_path / "open") / "privacy-statement.txt").read_text()
+    last = (results.export("whole", tmp_path / "last") / "privacy-statement.txt").read_text()
+    assert "none holds" in " ".join(last.split()) and "of all exports" not in last
+    assert results.guarantees["small"].parameters["starting_model"] == "toy"
 
 
 def test_training_on_spends_from_the_same_budget(compressed, toy_model):
@@ -416,6 +419,9 @@ def test_what_a_stack_promises(arm, kind, toy_model):
         (DPSGD(epsilon=1), {"corpus": load_corpus(TRAIN, label="text")}, "400 different values"),
         (DPSGD(epsilon=1), {"corpus": ["a", "b"]}, "has no labels"),
         (DPSGD(epsilon=1), {"task": "causal-lm"}, "such as GPT-2"),
+        (Student(), {"freeze": 1, "lora": 2}, "no block to train"),
+        (Student(start="random"), {"freeze": 0}, "all of it must train"),
+        (DPSGD(epsilon=1), {"corpus": [*TRAIN, {"text": "a", "label": "Quxley"}]}, "^1 of the labels occur with one"),
         (DPSGD(epsilon=1), {"epochs": 2}, "steps or epochs"),
         (DPSGD(epsilon=1), {"freeze": 3}, "no block to train"),
     ],
@@ -454,3 +460,38 @@ def test_shuffled_batches_are_never_accounted_as_poisson(toy_model, tmp_path):
 def test_warnings_come_before_training(arm, message, toy_model):
     with pytest.warns(PrivlensWarning, match=message):
         study(toy_model, {"a": arm}, load_corpus(TRAIN, user="user", label="label"))
+
+
+def test_what_a_record_is_stands_in_the_guarantee_and_another_cut_does_not_compose(toy_model, texts, tmp_path):
+    (tmp_path / "notes").mkdir()
+    for number in range(6):
+        (tmp_path / "notes" / f"{number}.txt").write_text("\n".join(texts[4 * number : 4 * number + 4]))
+
+    def planned(model, record, **arms):
+        options = {
+            "evaluation": texts[50:52],
+            "epochs": 0.5,
+            "batch_size": 3,
+            "measures": "size",
+            "controls": ["baseline"],
+        }
+        return Study(load_corpus(tmp_path / "notes", record=record), model=model, arms=arms, **options)
+
+    with pytest.warns(PrivlensWarning, match="Each line is a record"):
+        results = planned(toy_model, None, a=DPSGD(epsilon=2)).run(tmp_path / "run")
+    assert [arm["training"]["steps"] for arm in results._run["arms"].values()] == [4, 4]
+    folder = results.export("a", tmp_path / "release")
+    assert "one line of the training data" in (folder / "privacy-statement.txt").read_text()
+    assert [planned(folder, cut, a=DPSGD(epsilon=8)).guarantees["a"].void for cut in ("line", "file")] == [False, True]
+
+
+def test_a_teacher_trained_elsewhere_is_named_and_warned_of_or_voids(compressed, toy_model, tmp_path):
+    teacher = shutil.copytree(compressed[1].folder / "arms/baseline/model", tmp_path / "mine")
+    (teacher / "guarantee.json").unlink()
+    arms = {
+        str(private): [DPSGD(epsilon=8), Student(teacher=str(teacher), teacher_share=0, private_teacher=private)]
+        for private in (True, False)
+    }
+    with pytest.warns(PrivlensWarning, match="mine is a trained classifier"):
+        claims = study(toy_model, arms).guarantees
+    assert claims["False"].void and claims["True"].parameters["other_models"] == ["mine"]

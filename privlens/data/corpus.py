@@ -37,6 +37,8 @@ class Corpus:
     skipped: Mapping[str, int] = field(default_factory=dict, hash=False)
     files: tuple[Path, ...] = ()
     pairs: tuple[str, ...] | None = None  # each record's second text
+    record: str = "row"  # what one record is: a "row" of a table or list, or the part of a text file
+    user_column: str = "user"
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -100,7 +102,9 @@ def _from_rows(rows: Iterable[Mapping[Any, Any]], names: list[Any]) -> Iterator[
     return (cast(_Record, tuple(_ABSENT if name is None else row.get(name) for name in names)) for row in rows)
 
 
-def _from_file(path: Path, reading: _Reading, record: str, skipped: Counter[str]) -> Iterable[_Record]:
+def _from_file(
+    path: Path, reading: _Reading, record: str, skipped: Counter[str], formats: set[str]
+) -> Iterable[_Record]:
     column = reading.text or ("text" if extension(path) in FORMATS else None)
     if reading.text is None and extension(path) in FORMATS and FORMATS[extension(path)] in ("csv", "tsv"):
         column = known_text_column(path, reading.encoding) or column
@@ -109,6 +113,7 @@ def _from_file(path: Path, reading: _Reading, record: str, skipped: Counter[str]
     if not table.records:
         return []
     names = reading.pick(table.columns, path)
+    formats.add(table.format)
     if table.format != "text":
         if reading.record is not None:
             raise PrivlensError(f"`record` applies to text files. In {path} a record is a row: leave it out.")
@@ -156,7 +161,8 @@ def _from_memory(source: Any, reading: _Reading) -> Iterable[_Record]:
         return _from_rows((dict(zip(columns, r, strict=True)) for r in zip(*columns.values(), strict=True)), names)
     if getattr(source, "column_names", None):
         source = source.select_columns(list({name for name in reading.pick(source.column_names, where) if name}))
-        source = source.with_format(None)
+        classes = [name for name, feature in (source.features or {}).items() if type(feature).__name__ == "ClassLabel"]
+        source = [row | {name: None for name in classes if row[name] == -1} for row in source.with_format(None)]
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise PrivlensError("A corpus is a path, a list of strings or dicts, a DataFrame or a `datasets` object.")
     items = list(source)
@@ -198,6 +204,7 @@ def _read(source: Any, reading: _Reading) -> Corpus:
     if isinstance(source, Corpus):
         return source
     skipped, files, name, record = Counter[str](), list[Path](), "corpus", reading.record
+    cut, formats = "row", set[str]()
     if isinstance(source, str) and source.startswith("hf:"):
         name, source = source.rpartition("/")[2], hub_rows(source)
     paths = [source] if isinstance(source, str | os.PathLike) else None
@@ -212,7 +219,7 @@ def _read(source: Any, reading: _Reading) -> Corpus:
         files = [file for path in places for file in (_files_under(path, skipped) if path.is_dir() else [path])]
         name, where = places[0].resolve().name, str(places[0])
         cut = record or ("file" if len(files) >= 20 else "line")
-        records = (found for file in files for found in _from_file(file, reading, cut, skipped))
+        records = (found for file in files for found in _from_file(file, reading, cut, skipped, formats))
     kept, has = [], set[tuple[bool, bool]]()
     for number, cells in enumerate(records, 1):
         words, who, what, second = (None if c is _ABSENT else as_text(c, f"{where}, record {number},") for c in cells)
@@ -231,4 +238,5 @@ def _read(source: Any, reading: _Reading) -> Corpus:
         note(f"{name}: skipped " + ", ".join(f"{count:,} {what}" for what, count in skipped.items()) + ".")
     (texts, users, labels, pairs), (labelled, paired) = zip(*kept, strict=True), max(has)
     columns = users if reading.user else None, labels if labelled else None
-    return Corpus(texts, *columns, name, dict(skipped), tuple(files), pairs if paired else None)
+    units = cut if "text" in formats else "row", plain_name(reading.user or "user")
+    return Corpus(texts, *columns, name, dict(skipped), tuple(files), pairs if paired else None, *units)

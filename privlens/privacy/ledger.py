@@ -26,6 +26,7 @@ class Entry(Settings):
 
     stage: str
     unit: Unit
+    unit_is: str = "row"  # what a record is, or the column that says who a user is
     noise_multiplier: Annotated[float, Field(ge=0)]
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     steps: Count
@@ -47,9 +48,9 @@ class Ledger(Settings):
         return sorted(Steps(e.noise_multiplier, e.sample_rate, e.steps) for e in self.entries.values())
 
     @property
-    def units(self) -> set[Unit]:
+    def units(self) -> set[tuple[Unit, str]]:
         """The units of privacy of its entries."""
-        return {entry.unit for entry in self.entries.values()}
+        return {(entry.unit, entry.unit_is) for entry in self.entries.values()}
 
     def __or__(self, other: "Ledger") -> "Ledger":
         """Both ledgers' steps. Where one has more of a stage's steps than the other, the larger count stands."""

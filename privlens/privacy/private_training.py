@@ -16,10 +16,10 @@ from .guarantee import Guarantee, no_guarantee
 from .ledger import Ledger, Unit
 
 # %% ../../nbs/api/privacy/private_training.ipynb #e544b992
-def rounded_up(epsilon: float) -> float:
-    """ε to four digits, and never less than it is."""
-    scale = 10 ** (3 - math.floor(math.log10(epsilon)))
-    return float(f"{math.ceil(epsilon * scale) / scale:.4g}")
+def rounded_up(bound: float) -> float:
+    """ε or δ to four digits, and never less than it is."""
+    near = float(f"{bound:.4g}")
+    return near if near >= bound else float(f"{near + 10 ** (math.floor(math.log10(bound)) - 3):.4g}")
 
 
 _LIMITS = {
@@ -29,28 +29,29 @@ _LIMITS = {
 }
 
 
-def private_training(ledger: Ledger, unit: Unit, delta: float, accountant: Accountant, most: float | None) -> Guarantee:
+def private_training(ledger: Ledger, delta: float, accountant: Accountant, most: float | None) -> Guarantee:
     """What weights with this ledger promise. Rounding ε up does not take it past `most`, if it was within that."""
     spent = epsilon_spent(ledger.history, delta, accountant)
     if not math.isfinite(spent.epsilon):
         return no_guarantee("gradients were clipped, but no noise to speak of was added.")
     say_if_rdp(accountant, spent)
     epsilon = max(spent.epsilon, min(rounded_up(spent.epsilon), most or math.inf))
-    who = "one record" if unit == "record" else "one user, with all of their records,"
+    ((unit, unit_is),) = ledger.units
+    who = f"one record (a {unit_is})" if unit == "record" else "one user, with all of their records,"
     factor = f"{rounded_up(math.exp(epsilon)):g}" if epsilon < 20 else "exp(ε), which is too large to mean much"
     statement = (
-        f"Differential privacy for each {unit}, with ε = {epsilon:g} and δ = {delta:.3g}. Adding {who} to the training "
-        f"data, or removing {'it' if unit == 'record' else 'them'}, multiplies the probability of any conclusion drawn "
-        f"from these weights by at most {factor}, and adds at most δ to it. This counts all "
+        f"Differential privacy for each {unit}, with ε = {epsilon:g} and δ = {rounded_up(delta):g}. Adding {who} to "
+        f"the training data, or removing {'it' if unit == 'record' else 'them'}, multiplies the probability of any "
+        f"conclusion drawn from these weights by at most {factor}, and adds at most δ to it. This counts all "
         f"{sum(part.steps for part in ledger.history):,} steps of DP-SGD that are behind the weights."
     )
     limits = (
         _LIMITS[unit],
-        "The numbers of records and users, and the set of labels. They are treated as public.",
+        "The numbers of records and users, and the labels' names, which the model holds. They count as public.",
         "What holds for many people alike. The model is meant to learn that, and it may be true of this person too.",
         "Attacks on rounding, on timing or on the random generator. The proof is for exact arithmetic.",
     )
-    parameters = {"accountant": spent.accountant, "ledger": ledger.to_json()}
+    parameters = {"accountant": spent.accountant, "unit_is": unit_is, "ledger": ledger.to_json()}
     claim: dict[str, Any] = {"unit": unit, "epsilon": epsilon, "delta": delta, "statement": statement}
     return Guarantee(kind="dp-sgd", **claim, parameters=parameters, not_covered=limits)
 
@@ -61,29 +62,34 @@ def ledger_of(guarantee: Guarantee) -> Ledger:
     return own | Ledger.from_json(guarantee.parameters.get("released_with", Ledger().to_json()))
 
 
-def inherited(folders: Mapping[str, Path], unit: Unit) -> tuple[Ledger, str | None]:
+def inherited(folders: Mapping[str, Path], unit: Unit, unit_is: str) -> tuple[Ledger, str | None]:
     """What the models in `folders`, named by their roles, have spent; and why no claim can rest on them, if so."""
     ledger = Ledger()
     for role, folder in folders.items():
         if (folder / "guarantee.json").is_file():
             earlier = Guarantee.load(folder / "guarantee.json")
-            if earlier.kind != "dp-sgd" or earlier.unit != unit:
-                how = f"without DP-SGD for each {unit}" if earlier.formal else "without a formal guarantee"
+            if earlier.kind != "dp-sgd" or ledger_of(earlier).units != {(unit, unit_is)}:
+                how = f"without DP-SGD for each {unit} ({unit_is})" if earlier.formal else "without a formal guarantee"
                 return ledger, f"{role} was trained {how}, on text that may be the same."
             ledger |= ledger_of(earlier)
     return ledger, None
 
 
-def released_with(guarantee: Guarantee, ledgers: Iterable[Ledger]) -> Guarantee:
-    """A DP-SGD guarantee that also says what its model spends together with other models of the same unit."""
+def released_with(guarantee: Guarantee, ledgers: Iterable[Ledger], only: bool = True) -> Guarantee:
+    """A DP-SGD guarantee that also holds other models' steps for the same unit.
+
+    If those are the `only` other models that were exported, it says what all of them spend together.
+    """
     own = joint = ledger_of(guarantee)
     for ledger in ledgers:
         joint |= ledger
     if joint == own or guarantee.delta is None:
         return guarantee
+    if not only:
+        return guarantee.excluding(released_with=joint.to_json())
     total = rounded_up(epsilon_spent(joint.history, guarantee.delta, guarantee.parameters["accountant"]).epsilon)
     statement = (
-        f"{guarantee.statement} Other models of the same text were exported before this one. For anyone who has them "
+        f"{guarantee.statement} Other models were exported from the same run before this one. For anyone who has them "
         f"all, ε = {total:g} at the same δ."
     )
     update = guarantee.model_copy(update={"statement": statement})

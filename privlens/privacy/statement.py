@@ -9,11 +9,10 @@ __all__ = ['write_statement']
 import textwrap
 
 from .guarantee import Guarantee
+from .private_training import rounded_up
 
 # %% ../../nbs/api/privacy/statement.ipynb #adcd90a8
 _UNITS = {
-    "record": "One record: one row or document of the training data, with its label.",
-    "user": "One user: all the records that share a user id, with their labels.",
     "word": "One word. A whole text, and the person who wrote it, are protected far less.",
     "piece": "One piece of a word. A whole text, and the person who wrote it, are protected far less.",
 }
@@ -22,19 +21,26 @@ _UNITS = {
 def _facts(guarantee: Guarantee) -> dict[str, str]:
     known, private = guarantee.parameters, guarantee.kind == "dp-sgd"
     facts = {"Protected unit": _UNITS.get(guarantee.unit or "", guarantee.unit or "Not stated.")}
+    if private and guarantee.unit == "user":
+        facts["Protected unit"] = f"One user: all the records with the same {known['unit_is']!r}, and their labels."
+    elif private:
+        facts["Protected unit"] = f"One record: one {known['unit_is']} of the training data, with any label of its own."
     if guarantee.epsilon is not None:
         scale = "" if private else f" This is a {guarantee.kind} ε, which cannot be compared with that of DP-SGD."
         facts["ε (epsilon)"] = f"{guarantee.epsilon:g}. Smaller is stronger, and 0 would reveal nothing.{scale}"
     if known.get("total_epsilon"):
         facts["ε of all exports"] = f"{known['total_epsilon']:g}, for this model and those exported before it together."
     if guarantee.delta:
-        facts["δ (delta)"] = f"{guarantee.delta:.3g}, or 1 in {1 / guarantee.delta:,.0f}: the allowance for exceptions."
+        facts["δ (delta)"] = (
+            f"{rounded_up(guarantee.delta):g}, or about 1 in {1 / guarantee.delta:,.0f}: the allowance for exceptions."
+        )
     if private:
         facts["Method"] = (
             f"DP-SGD on {known['units']:,} {guarantee.unit}s. At each step of training, each one's influence was "
             "capped and secret random noise was added."
         )
-    return facts | ({"Starting model": str(known["starting_model"])} if "starting_model" in known else {})
+    models = {"Starting model": known.get("starting_model"), "Also built on": ", ".join(known.get("other_models", []))}
+    return facts | {name: str(value) for name, value in models.items() if value}
 
 
 def write_statement(guarantee: Guarantee) -> str:

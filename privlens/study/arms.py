@@ -135,7 +135,7 @@ class Arm:
             "Anything else in the run folder. Measurements use the unprotected held-out text, and other arms spend "
             "their own ε or have no guarantee. Releasing several arms adds up their ε.",
             "Choosing this arm, its ε or its settings by looking at results on the protected text.",
-            "What the starting model learned before. It is assumed to be public.",
+            "What the starting model, or a teacher, learned before. It is assumed to be public.",
         ]
         about: dict[str, Any] = {"starting_model": next(iter(sources.values())).name, "protection": self.protection}
         about |= {"other_models": [source.name for source in sources.values()][1:]} if len(sources) > 1 else {}

@@ -6,7 +6,7 @@
 __all__ = ['Schedule', 'Job', 'Planner']
 
 # %% ../../nbs/api/study/jobs.ipynb #e84f7224
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Annotated, Any, cast
@@ -33,7 +33,7 @@ from .task import check_head
 from ..training.classification import Classification
 from ..training.gradients import MeanGradient, build_gradient_rule
 from ..training.loop import Training, load_for_training
-from ..training.objectives import Objective, build_objective
+from ..training.objectives import CausalLM, MaskedLM, Objective, build_objective
 from ..training.sampling import build_sampler
 from ..training.trial import check_independent
 
@@ -89,6 +89,8 @@ class Planner:
         """Add these arms, each after its teacher."""
         taken = {arm.name.casefold() for arm in arms}
         self._teachers = (name for n in count(1) if (name := "teacher" + f"-{n}" * (n > 1)) not in taken)
+        # DP-SGD draws whole records, so the arms beside it do too.
+        self._whole_records = self.task.whole_records or any(arm.private for arm in arms)
         for arm in arms:
             self._plan(arm)
 
@@ -102,8 +104,8 @@ class Planner:
             sizes = {(one.config.vocab_size, Pieces(one.tokenizer, one.config).room) for one in (ours, other)}
             if other.tokenizer.get_vocab() != ours.tokenizer.get_vocab() or len(sizes) > 1:
                 raise PrivlensError(
-                    f"{other.name} and {ours.name} differ in their tokenizers or their longest input. A teacher and its "
-                    "student must read the same pieces: choose models of one family."
+                    f"{other.name} and {ours.name} differ in their tokenizers or their longest input. A teacher and "
+                    "its student must read the same pieces: choose models of one family."
                 )
         if isinstance(compression, Student) and compression._taught:
             teacher = others.get("teacher", ours)
@@ -129,7 +131,7 @@ class Planner:
             return schedule.steps or 200
         if private:
             units = private._units(self.train)
-        elif not self.task.whole_records and self.task.long_texts == "window":
+        elif not self._whole_records and self.task.long_texts == "window":
             units = sum(-(-len(split_words(text)) // schedule.chunk_words) for text in self.train.texts)
         return count_steps(epochs, units, batch_size)
 
@@ -154,6 +156,7 @@ class Planner:
             **{name: cast(Any, spec_of(part)) for name, part in parts.items()},
             steps=phase.steps,
             batch_size=batch_size,
+            whole_records=self._whole_records,
             learning_rate=(private and private.asked.learning_rate) or schedule.learning_rate or 0.064 / width,
             eval_every=schedule.eval_every or max(20, -(-phase.steps // 8)),
             seed=arm.seed if phase.name == "training" else torch_seed(arm.seed, phase.name),
@@ -171,21 +174,25 @@ class Planner:
         steps, names = self._steps(asked, batch_size), {role: source.digest for role, source in sources.items()}
         phases = [Phase(name="training", steps=steps, start=names["model"])]
         phases = compression._phases(steps, names, self.source.config.num_hidden_layers) if compression else phases
+        self._check_depths(arm, phases)
         behind: dict[str, list[Phase]] = {}  # each phase, after those that it depends on
         for phase in phases:
             behind[phase.name] = [*dict.fromkeys(one for name in phase.needs for one in behind.get(name, [])), phase]
 
         def built_from(phase: Phase) -> dict[str, ModelSource]:
             needs = {name for one in behind[phase.name] for name in one.needs}
-            return {_ROLES[role]: source for role, source in sources.items() if source.digest in needs}
+            while phase.start in behind:
+                phase = behind[phase.start][-1]
+            used = sorted(sources.items(), key=lambda pair: pair[1].digest != phase.start)  # its own start comes first
+            return {_ROLES[role]: source for role, source in used if source.digest in needs}
 
         def earlier(phase: Phase) -> tuple[Ledger, str | None]:
             folders = {role: source.folder for role, source in built_from(phase).items()}
-            return inherited(folders, asked.unit) if asked else (Ledger(), None)
+            return inherited(folders, asked.unit, asked._unit_is(self.train)) if asked else (Ledger(), None)
 
         noisy = sum(phase.steps for phase in phases if phase.private)
         before = earlier(phases[-1])[0]
-        private = asked._calibrated(asked._units(self.train), batch_size, noisy, before) if asked else None
+        private = asked._calibrated(self.train, batch_size, noisy, before) if asked else None
         places: dict[str, str] = {}
         for phase in phases:
             shown, (spent, fault), claim = arm, earlier(phase), None
@@ -197,8 +204,10 @@ class Planner:
             if private:
                 for one in behind[phase.name]:
                     planned |= private.planned(one.name, one.steps) if one.private else Ledger()
-                if not all(one.private for one in behind[phase.name]):
+                if isinstance(compression, Student) and not compression.private_teacher:
                     fault = "its teacher was trained on the text without DP."
+                if type(self.task) not in (MaskedLM, CausalLM, Classification):
+                    fault = "a task of your own may let one record change what is learnt from others."
                 claim = private.guarantee(planned) if phase.private else None
                 claim = claim.voided(fault) if claim and fault else claim
             settings, parts = self._training(arm, phase, batch_size, private if phase.private else None)
@@ -216,8 +225,31 @@ class Planner:
             job = self._teacher(job, shown) if phase.name == "teacher" else job
             self.jobs[job.place], places[phase.name] = job, job.place
         self.arms.append(arm)
-        if asked and not job.guarantee.formal:
-            warn(f"{arm.name}: {job.guarantee.statement}")
+        self._caution(arm, job.guarantee, sources.values())
+
+    def _caution(self, arm: Arm, guarantee: Guarantee, sources: Iterable[ModelSource]) -> None:
+        if arm.private and not guarantee.formal:
+            warn(f"{arm.name}: {guarantee.statement}")
+        elif arm.private and guarantee.kind != "dp-sgd":
+            warn(f"{arm.name} has the guarantee of its first step, and not DP-SGD's. For that, put DPSGD first.")
+        for source in sources if guarantee.formal else ():
+            if source.labels and not (source.folder / "guarantee.json").exists():
+                warn(
+                    f"{source.name} is a trained classifier, and is assumed to be public. If it has seen this corpus, "
+                    f"the guarantee of {arm.name} does not hold."
+                )
+
+    def _check_depths(self, arm: Arm, phases: Sequence[Phase]) -> None:
+        """Refuse frozen layers or adapters that would leave a phase with nothing, or only random weights, to keep."""
+        depths = {name: source.config.num_hidden_layers for name, source in self.models.items()}
+        frozen, lora = self.schedule.freeze, self.schedule.lora
+        for phase in phases:
+            depth = depths[phase.start] - (phase.change == "drop-block")
+            depths[phase.name] = depth = depth // 2 if phase.change in ("alternate", "random") else depth
+            if phase.change == "random" and (lora or frozen is not None):
+                raise PrivlensError(f"{arm.name} starts at random, so all of it must train. Leave freeze and lora out.")
+            if (frozen or 0) >= depth + (not lora):
+                raise PrivlensError(f"freeze={frozen} leaves {arm.name} no block to train: it has {depth}.")
 
     def _teacher(self, job: Job, arm: Arm) -> Job:
         """`job` as that of an arm of its own, or an earlier teacher's job that is the same."""

@@ -6,6 +6,7 @@
 __all__ = ['DPSGD', 'Calibrated']
 
 # %% ../../nbs/api/study/private.ipynb #0d0a6ab6
+from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -77,13 +78,35 @@ class DPSGD(Protection):
                 "Some users have several records, and record-level DP protects each record, not the person. "
                 "To protect people, set unit='user'."
             )
+        if (
+            self.unit == "record"
+            and corpus.record in ("line", "sentence", "paragraph")
+            and (len(corpus.files) > 1 or corpus.record != "line")
+        ):
+            warn(f"Each {corpus.record} is a record, so a whole file is not protected. For that, set record='file'.")
+
+    def _check_labels(self, corpus: Corpus) -> None:
+        """Refuse a label, taken from the corpus, whose name in the model would give one unit away."""
+        owners = corpus.users if self.unit == "user" and corpus.users else range(len(corpus))
+        counts = Counter(label for label, _ in set(zip(corpus.labels or (), owners, strict=True)))
+        if lone := sum(count == 1 for count in counts.values()):
+            raise PrivlensError(
+                f"{lone:,} of the labels occur with one {self.unit} only. The model holds their names, so it would "
+                f"show that this {self.unit} is there. Merge rare labels, or list public ones in the task's `labels`."
+            )
+
+    def _unit_is(self, corpus: Corpus) -> str:
+        return corpus.user_column if self.unit == "user" else corpus.record
 
     def _units(self, corpus: Corpus) -> int:
         return len(set(corpus.users or ())) if self.unit == "user" else len(corpus)
 
-    def _calibrated(self, units: int, batch_size: int, steps: int, earlier: Ledger) -> "Calibrated":
+    def _calibrated(self, corpus: Corpus, batch_size: int, steps: int, earlier: Ledger) -> "Calibrated":
         """The noise for `steps` steps after the `earlier` ones."""
+        units = self._units(corpus)
         delta, rate = check_sizes(units, batch_size, self.delta, f"{self.unit}s"), batch_size / units
+        if self.delta is None and delta > 1e-3:
+            warn(f"δ defaults to 1/N, which with {units:,} {self.unit}s is a weak {delta:.2g}. Consider delta=1e-5.")
         before = epsilon_spent(earlier.history, delta, self.accountant).epsilon
         if self.epsilon and before >= 0.995 * self.epsilon:
             raise PrivlensError(
@@ -99,7 +122,7 @@ class DPSGD(Protection):
                 f"{steps:,} steps with noise_multiplier={noise:g} would spend ε = {total:.4g}, more than the budget of "
                 f"{self.epsilon:g}. Leave noise_multiplier out to have it calibrated, or train less."
             )
-        return Calibrated(self, units, batch_size, delta, noise)
+        return Calibrated(self, self._unit_is(corpus), units, batch_size, delta, noise)
 
 # %% ../../nbs/api/study/private.ipynb #8fcbfbf4
 @dataclass(frozen=True)
@@ -107,6 +130,7 @@ class Calibrated:
     """DP-SGD for one arm of one study."""
 
     asked: DPSGD
+    unit_is: str
     units: int
     batch_size: int
     delta: float
@@ -123,7 +147,11 @@ class Calibrated:
         }
         return {
             "sampler": Poisson(
-                sample_rate=rate, unit=asked.unit, records_per_user=asked.records_per_user, noise_seed=seed
+                sample_rate=rate,
+                unit=asked.unit,
+                unit_is=self.unit_is,
+                records_per_user=asked.records_per_user,
+                noise_seed=seed,
             ),
             "gradient_rule": PrivateGradient(**sizes, noise_seed=seed),
         }
@@ -131,12 +159,16 @@ class Calibrated:
     def planned(self, phase: str, steps: int) -> Ledger:
         """What a phase is going to spend."""
         rates: dict[str, Any] = {"noise_multiplier": self.noise_multiplier, "sample_rate": self.batch_size / self.units}
-        return Ledger(entries={f"planned {phase}": Entry(stage=phase, unit=self.asked.unit, steps=steps, **rates)})
+        return Ledger(
+            entries={
+                f"planned {phase}": Entry(stage=phase, unit=self.asked.unit, unit_is=self.unit_is, steps=steps, **rates)
+            }
+        )
 
     def guarantee(self, ledger: Ledger) -> Guarantee:
         """The claim for weights with this ledger."""
         asked = self.asked
-        claim = private_training(ledger, asked.unit, self.delta, asked.accountant, asked.epsilon)
+        claim = private_training(ledger, self.delta, asked.accountant, asked.epsilon)
         facts = {"units": self.units, "batch_size": self.batch_size, "noise_multiplier": self.noise_multiplier}
         facts |= {"clip_norm": asked.clip_norm} | (
             {"records_per_user": asked.records_per_user} if asked.unit == "user" else {}

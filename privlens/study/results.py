@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..privacy.guarantee import Guarantee, after, spending
 from ..privacy.ledger import Ledger
-from ..privacy.private_training import released_with
+from ..privacy.private_training import ledger_of, released_with
 from ..privacy.statement import write_statement
 from ..runtime.errors import PrivlensError, unknown, warn
 from ..runtime.files import atomic, digest_path, locked, read_json, write_json
@@ -150,7 +150,8 @@ class Results:
         alike = {
             key: entry
             for key, entry in formal.items()
-            if (entry["kind"] == "dp-sgd") == private and (not private or entry["unit"] == guarantee.unit)
+            if (entry["kind"] == "dp-sgd") == private
+            and (not private or Ledger.from_json(entry["ledger"]).units == ledger_of(guarantee).units)
         }
         if alike != formal:
             limit = (
@@ -162,7 +163,9 @@ class Results:
         if alike:
             warn("Other models were exported from this run, and their costs add up. This one's guarantee says how.")
         if private:
-            return released_with(guarantee, (Ledger.from_json(entry["ledger"]) for entry in alike.values()))
+            return released_with(
+                guarantee, (Ledger.from_json(entry["ledger"]) for entry in alike.values()), alike == others
+            )
         return after(guarantee, alike)
 
 

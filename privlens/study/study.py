@@ -31,6 +31,7 @@ from .arms import Arm, make_arms
 from .folder import Stage, claimed, stage_key
 from .jobs import Planner, Schedule
 from .measuring import Log, check_measurable, measure_all, publish, write_csv
+from .private import DPSGD
 from .privatized import PrivatizedWords
 from .results import Results, describe_guarantee
 from .task import check_head, training_text, usable, with_labels
@@ -114,14 +115,13 @@ class Study:
         self._source = source = find_model(design.model)
         self._task = with_labels(objective, splits.train, (splits.dev, splits.test), source)
         check_head(source, objective)
-        if (design.freeze or 0) >= source.config.num_hidden_layers + (not design.lora):
-            depth = source.config.num_hidden_layers
-            raise PrivlensError(f"freeze={design.freeze} leaves no block to train: {source.name} has {depth}.")
         self._material = make_material(self._corpus.name, splits, self._annotations)
         check_measurable(Subject("", source, self._material, Path(), head=objective.head), self._lenses)
         planned = make_arms(arms, design.controls, design.model, design.seed)
         for step in (step for arm in planned for step in arm.steps):
             step._check(self._corpus)
+            if isinstance(step, DPSGD) and isinstance(objective, Classification) and not objective.labels:
+                step._check_labels(splits.train)
         self._plan = Planner(source, self._task, splits.train, evaluation is None, design)
         self._plan.plan(planned)
 
@@ -187,7 +187,7 @@ class Study:
         """An arm's entry in `run.json`."""
         job, folder = self._plan.finals[arm.name], out / "arms" / arm.name
         trained, rule = read_json(folder / "training.json"), job.settings.gradient_rule
-        counts = job.settings.sampler.get("unit") or ("record" if self._task.whole_records else "chunk")
+        counts = job.settings.sampler.get("unit") or ("record" if job.settings.whole_records else "chunk")
         teacher = next((name for name in job.phase.needs if name.count("/") == 1), None)
         return describe_guarantee(Guarantee.load(folder / "model" / "guarantee.json")) | {
             "protection": arm.protection,

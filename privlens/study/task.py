@@ -54,10 +54,9 @@ def with_labels(task: Objective, train: Corpus, held_out: Collection[Corpus], so
             raise PrivlensError("The corpus and the evaluation set must both have pairs of texts, or neither.")
         if new := sorted(set(map(str, part.labels or ())) - set(labels)):
             cause = "is not among the task's labels" if task.labels else "is held out, but no training record has it"
-            raise PrivlensError(
-                f"The label {new[0]!r} {cause} ({', '.join(labels[:20])}). Correct it, remove its records, or list "
-                "every label in the task's `labels`."
-            )
+            owners = {user for user, label in zip(part.users or (), part.labels or (), strict=False) if label == new[0]}
+            which = "A label of one user's" if len(owners) == 1 else f"The label {new[0]!r}"
+            raise PrivlensError(f"{which} {cause}. Correct it, remove its records, or list it in the task's `labels`.")
     for label in task.class_weights:
         if label not in labels:
             raise unknown("label in class_weights", label, labels)

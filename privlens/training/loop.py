@@ -46,6 +46,7 @@ class Training(Settings):
     objective: Any = "masked-lm"
     sampler: Any = "shuffled"
     gradient_rule: Any = "mean"
+    whole_records: bool = False  # whether a batch without DP counts records, and not chunks
     freeze: Seed | None = None
     lora: Count | None = None
 
@@ -83,11 +84,7 @@ def _counted(ledger: Ledger, stage: str, sampler: Sampler, rule: GradientRule) -
     if type(sampler) is not Poisson:
         raise PrivlensError("DP-SGD's accounting holds only for Poisson sampling. Leave the sampler as DPSGD sets it.")
     steps = 1 + sum(entry.steps for entry in ledger.entries.values())
-    ran: dict[str, Any] = {
-        "noise_multiplier": rule.noise_multiplier,
-        "sample_rate": sampler.sample_rate,
-        "unit": sampler.unit,
-    }
+    ran = sampler.model_dump(include={"sample_rate", "unit", "unit_is"}) | {"noise_multiplier": rule.noise_multiplier}
     return Ledger(entries={next(iter(ledger.entries), Ledger.new_name()): Entry(stage=stage, steps=steps, **ran)})
 
 
@@ -120,7 +117,7 @@ def train(
         adapted = settings.lora and add_lora(model, settings.lora)
         optimizer, backward = _optimizer(model), rule.bind(model, objective)
         start, curve, ledger = load_checkpoint(checkpoint, key, model, optimizer)
-        draws = sampler.draws(examples, task.whole_records, settings.batch_size, settings.seed, start)
+        draws = sampler.draws(examples, settings.whole_records, settings.batch_size, settings.seed, start)
         if start:
             note(f"{label}: resuming after step {start}.")
 

@@ -57,7 +57,7 @@ class Objective(Settings):
     """A training task. `head` names its class in transformers: `AutoModelFor` and this."""
 
     head: ClassVar[str]
-    whole_records: ClassVar[bool] = False  # whether a batch without DP counts records, and not chunks
+    whole_records: ClassVar[bool] = False  # whether a record has one label, so that its chunks belong together
     long_texts: Literal["cut", "window"] = "window"
 
     def load(self, source: ModelSource, **options: Any) -> Any:

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from ..privacy.ledger import Unit
 from ..runtime.device import shared_noise
+from ..runtime.errors import PrivlensError
 from ..runtime.plugins import build
 from ..runtime.randomness import seeded
 from ..runtime.settings import Count, Seed, Settings
@@ -70,6 +71,7 @@ class Poisson(Sampler):
 
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     unit: Unit
+    unit_is: str = "row"  # for the ledger
     records_per_user: Count = 1
     noise_seed: Seed | None = None
 
@@ -80,6 +82,8 @@ class Poisson(Sampler):
         owners: dict[int | None, list[list[int]]] = {}
         for record in by_record(examples):
             first = examples[record[0]]
+            if self.unit == "user" and first.user is None:
+                raise PrivlensError("User-level DP-SGD needs each example's user, and this task gives none.")
             owners.setdefault(first.user if self.unit == "user" else first.record, []).append(record)
         units = list(owners.values())
         for step in count(start + 1):
