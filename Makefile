@@ -32,6 +32,7 @@ benchmarks: .venv/installed-dev
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/privatize.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/lenses.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/private_step.py
+	TQDM_DISABLE=1 $(BIN)/python benchmarks/audits.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

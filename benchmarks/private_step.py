@@ -26,7 +26,7 @@ def opacus_step(mode, model, optimizer, ids, labels):
     from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 
-    positions = torch.arange(LENGTH).expand(ROWS, -1)  # without these, both modes crash
+    positions = torch.arange(LENGTH).repeat(ROWS, 1)  # without these, both modes crash
     privacy = {"noise_multiplier": 1, "max_grad_norm": 1, "expected_batch_size": ROWS}
     if mode == "ghost":
         wrapped = GradSampleModuleFastGradientClipping(model, max_grad_norm=1, use_ghost_clipping=True)
@@ -35,7 +35,7 @@ def opacus_step(mode, model, optimizer, ids, labels):
 
         def step():
             optimizer.zero_grad()
-            criterion(wrapped(ids, position_ids=positions).logits, labels).backward()
+            criterion(wrapped(ids, token_type_ids=0 * ids, position_ids=positions).logits, labels).backward()
             optimizer.step()
 
         return step

@@ -5,6 +5,7 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .audits.canaries import Canaries as Canaries
     from .data.corpus import Corpus as Corpus, load_corpus as load_corpus
     from .data.sample import sample_corpus as sample_corpus
     from .lenses.cka import cka as cka
@@ -15,14 +16,18 @@ if TYPE_CHECKING:
     from .mechanisms.privatizer import Privatizer as Privatizer
     from .privacy.guarantee import Guarantee as Guarantee
     from .runtime.errors import PrivlensError as PrivlensError, PrivlensWarning as PrivlensWarning
+    from .study.auditing import audit as audit
     from .study.comparison import compare as compare
     from .study.compressed import Pruning as Pruning, Student as Student
     from .study.private import DPSGD as DPSGD
     from .study.protections import Protection as Protection
+    from .study.regularized import Adversarial as Adversarial, Triplet as Triplet
     from .study.results import Results as Results, load_results as load_results
     from .study.study import Study as Study
 
 _HOMES = {
+    "Adversarial": "study.regularized",
+    "Canaries": "audits.canaries",
     "Corpus": "data.corpus",
     "DPSGD": "study.private",
     "Guarantee": "privacy.guarantee",
@@ -36,6 +41,8 @@ _HOMES = {
     "Results": "study.results",
     "Student": "study.compressed",
     "Study": "study.study",
+    "Triplet": "study.regularized",
+    "audit": "study.auditing",
     "check_mechanism": "mechanisms.checks",
     "cka": "lenses.cka",
     "compare": "study.comparison",

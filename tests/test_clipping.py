@@ -9,10 +9,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from scipy import stats
 
 from privlens import PrivlensError
 from privlens.runtime.device import seed_torch_secretly
 from privlens.runtime.launcher import launch
+from privlens.runtime.randomness import fill_normal
 from privlens.training import private_gradient
 from privlens.training.batches import Batch
 from privlens.training.classification import Classification
@@ -194,6 +196,15 @@ def test_unused_weights_get_noise_and_pruned_ones_none():
     private_sum(model, LABELS, made_up(LABELS, RECORDS), 0.5, noise_multiplier=3)
     assert 4 * model.unused.weight.grad.std().item() == pytest.approx(1.5, rel=0.04)
     assert model.bert.pooler.dense.weight.grad.count_nonzero() == 32
+
+
+def test_the_noise_is_normal_far_into_its_tails_and_its_halves_are_independent():
+    draws = np.empty(2**24, np.float32)
+    fill_normal(draws, 2, np.random.default_rng(0))
+    edges = np.array([-np.inf, *np.arange(-4.5, 4.6, 0.25), np.inf])
+    counts = np.histogram(draws / 2, edges)[0]
+    assert stats.chisquare(counts, len(draws) * np.diff(stats.norm.cdf(edges))).pvalue > 0.001
+    assert abs(np.corrcoef(draws.reshape(2, -1) ** 2)[0, 1]) < 0.002 > abs(np.corrcoef(draws.reshape(2, -1))[0, 1])
 
 
 def in_workers(folder):

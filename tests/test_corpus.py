@@ -148,7 +148,7 @@ def test_splitting_words_is_idempotent_and_the_fast_path_agrees():
 def test_the_split_keeps_users_and_repeats_together_and_does_not_move(texts):
     rows = [{"text": text, "user": n % 60} for n, text in enumerate(texts)]
     splits, owner = split_corpus(load_corpus(rows, user="user"), 0.3), {row["text"]: row["user"] for row in rows}
-    users = [{owner[text] for text in part.texts} for part in vars(splits).values()]
+    users = [{owner[text] for text in part.texts} for part in (splits.train, splits.dev, splits.test)]
     assert all(users) and sum(map(len, users)) == 60
     few, many = (split_corpus(load_corpus(found), 0.3) for found in (texts[:150], texts + [t.upper() for t in texts]))
     assert set(few.test.texts) < set(many.test.texts) and set(few.train.texts) < set(many.train.texts)
@@ -159,7 +159,7 @@ def test_a_corpus_too_small_to_split_is_told_what_works():
     corpus = load_corpus(["one", "two", "three", "four"])
     with pytest.raises(PrivlensError, match="set held_out=") as error:
         split_corpus(corpus, 0.001)
-    assert all(vars(split_corpus(corpus, float(str(error.value).rpartition("=")[2][:-1]))).values())
+    assert all([*vars(split_corpus(corpus, float(str(error.value).rpartition("=")[2][:-1]))).values()][:3])
 
 
 def test_the_sample_and_the_public_text_are_apart():

@@ -39,6 +39,7 @@ class Corpus:
     pairs: tuple[str, ...] | None = None  # each record's second text
     record: str = "row"  # what one record is: a "row" of a table or list, or the part of a text file
     user_column: str = "user"
+    attributes: tuple[str | None, ...] | None = None  # something to hide or to group by, such as an age band
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -50,7 +51,7 @@ class Corpus:
 
     def select(self, numbers: Sequence[int]) -> Self:
         """The corpus of these records."""
-        columns = {name: getattr(self, name) for name in ("texts", "users", "labels", "pairs")}
+        columns = {name: getattr(self, name) for name in ("texts", "users", "labels", "pairs", "attributes")}
         chosen: dict[str, Any] = {
             name: column and tuple(column[n] for n in numbers) for name, column in columns.items()
         }
@@ -64,7 +65,7 @@ class Corpus:
     @cached_property
     def digest(self) -> str:
         """A hash of the content."""
-        return digest([self.every_text, self.users, self.labels])
+        return digest([self.every_text, self.users, self.labels, *filter(None, [self.attributes])])
 
     def __repr__(self) -> str:
         counts = [f"{len(self):,} {'pairs' if self.pairs else 'records'}", f"{self.words:,} words"]
@@ -79,6 +80,7 @@ class _Reading(Settings):
     user: str | None
     label: str | None
     pair: str | None
+    attribute: str | None
     record: Literal["line", "sentence", "paragraph", "file"] | None
     encoding: str | None
     quoted: bool | None
@@ -91,10 +93,10 @@ class _Reading(Settings):
             text, pair, label = known.text, pair or known.pair, label or known.label
         elif label is None and self.labelled and "label" in map(plain_name, columns):
             label = "label"
-        return [name and find_column(columns, name, where) for name in (text, self.user, label, pair)]
+        return [name and find_column(columns, name, where) for name in (text, self.user, label, pair, self.attribute)]
 
 
-_Record = tuple[Any, Any, Any, Any]  # text, user, label, pair
+_Record = tuple[Any, Any, Any, Any, Any]  # text, user, label, pair, attribute
 _ABSENT = object()  # in place of a column that was not asked for
 
 
@@ -122,7 +124,7 @@ def _from_file(
     if record != "line":
         whole = "\n".join(texts)
         texts = [whole] if record == "file" else split_sentences(whole) if record == "sentence" else _paragraphs(whole)
-    return [(text.strip(), _ABSENT, _ABSENT, _ABSENT) for text in texts if text.strip() or record == "file"]
+    return [(text.strip(), _ABSENT, _ABSENT, _ABSENT, _ABSENT) for text in texts if text.strip() or record == "file"]
 
 
 def _is_text(given: str) -> bool:
@@ -168,9 +170,9 @@ def _from_memory(source: Any, reading: _Reading) -> Iterable[_Record]:
     items = list(source)
     if items and all(isinstance(item, Mapping) for item in items):
         return _from_rows(items, reading.pick(dict.fromkeys(key for item in items for key in item), where))
-    if reading.user or reading.label or reading.pair:
+    if reading.user or reading.label or reading.pair or reading.attribute:
         raise PrivlensError(f"{where} has no columns. To give users or labels, pass a DataFrame or a list of dicts.")
-    return [(item, _ABSENT, _ABSENT, _ABSENT) for item in items]
+    return [(item, _ABSENT, _ABSENT, _ABSENT, _ABSENT) for item in items]
 
 # %% ../../nbs/api/data/corpus.ipynb #c20a4ce3
 def load_corpus(
@@ -180,17 +182,18 @@ def load_corpus(
     user: str | None = None,
     label: str | None = None,
     pair: str | None = None,
+    attribute: str | None = None,
     record: Literal["line", "sentence", "paragraph", "file"] | None = None,
     encoding: str | None = None,
     quoted: bool | None = None,
 ) -> Corpus:
     """Read a file, a folder, a list (of strings, dicts or `Path`s), a DataFrame, a `datasets` object or "hf:NAME".
 
-    `text`, `user`, `label` and `pair` (a second text) name a table's columns. `text` defaults to "text", and GLUE's
-    layouts need none of them. `record` cuts up text files. `encoding` and `quoted` (do quotes enclose cells?) are
-    detected unless given. What is skipped is counted.
+    `text`, `user`, `label`, `pair` (a second text) and `attribute` (for regularizers and audits) name a table's
+    columns. `text` defaults to "text", and GLUE's layouts need none of them. `record` cuts up text files. `encoding`
+    and `quoted` (do quotes enclose cells?) are detected unless given. What is skipped is counted.
     """
-    columns: dict[str, Any] = {"text": text, "user": user, "label": label, "pair": pair}
+    columns: dict[str, Any] = {"text": text, "user": user, "label": label, "pair": pair, "attribute": attribute}
     return _read(source, _Reading(**columns, record=record, encoding=encoding, quoted=quoted))
 
 
@@ -222,21 +225,32 @@ def _read(source: Any, reading: _Reading) -> Corpus:
         records = (found for file in files for found in _from_file(file, reading, cut, skipped, formats))
     kept, has = [], set[tuple[bool, bool]]()
     for number, cells in enumerate(records, 1):
-        words, who, what, second = (None if c is _ABSENT else as_text(c, f"{where}, record {number},") for c in cells)
+        words, who, what, second, trait = (
+            None if c is _ABSENT else as_text(c, f"{where}, record {number},") for c in cells
+        )
         has.add((cells[2] is not _ABSENT, cells[3] is not _ABSENT))
         if not split_words(words or "") or (cells[3] is not _ABSENT and not split_words(second or "")):
             skipped["records without text"] += 1
             continue
         if reading.user and not (who and who.strip()):
             raise PrivlensError(f"{where}: record {number} has no {reading.user!r}. Fill it in, or remove the record.")
-        kept.append((words, (who or "").strip(), (what or "").strip() or None, second))
+        kept.append((words, (who or "").strip(), (what or "").strip() or None, second, (trait or "").strip() or None))
     if not kept:
         raise PrivlensError(f"{where} is empty: it holds no text. Give a corpus with at least one word in it.")
     if len({paired for _, paired in has}) > 1:
         raise PrivlensError(f"{where} holds files with pairs of texts and files without. Give one kind.")
     if skipped:
         note(f"{name}: skipped " + ", ".join(f"{count:,} {what}" for what, count in skipped.items()) + ".")
-    (texts, users, labels, pairs), (labelled, paired) = zip(*kept, strict=True), max(has)
+    (texts, users, labels, pairs, traits), (labelled, paired) = zip(*kept, strict=True), max(has)
     columns = users if reading.user else None, labels if labelled else None
     units = cut if "text" in formats else "row", plain_name(reading.user or "user")
-    return Corpus(texts, *columns, name, dict(skipped), tuple(files), pairs if paired else None, *units)
+    return Corpus(
+        texts,
+        *columns,
+        name,
+        dict(skipped),
+        tuple(files),
+        pairs if paired else None,
+        *units,
+        traits if reading.attribute else None,
+    )

@@ -55,15 +55,15 @@ class Accuracy(Lens):
         """It needs a classifier and labels."""
         if subject.head != "SequenceClassification":
             return "the model is no classifier"
-        return None if any(subject.material.held_out.labels or ()) else "the text has no labels"
+        return None if any(subject.material.splits.test.labels or ()) else "the text has no labels"
 
     def inputs(self, subject: Subject) -> Any:
         """The held-out records, with their labels."""
-        return [subject.material.held_out.digest, subject.material.name]
+        return [subject.material.splits.test.digest, subject.material.name]
 
     def measure(self, subject: Subject) -> Iterator[Row]:
         """A row for each measure; `n` is the number of records."""
-        corpus, labels = subject.material.held_out, subject.source.labels
+        corpus, labels = subject.material.splits.test, subject.source.labels
         corpus = corpus.select([number for number, label in enumerate(corpus.labels or ()) if label is not None])
         if not set(corpus.labels or ()) <= set(labels):
             raise PrivlensError(f"The text has labels that {subject.name} lacks. It knows: {', '.join(labels)}.")

@@ -65,8 +65,8 @@ class Attention(Lens):
 
     def unfit(self, subject: Subject) -> str | None:
         """It needs two sentences and two heads."""
-        if subject.source.config.num_attention_heads < 2:
-            return "the model has only one head in each layer"
+        if getattr(subject.source.config, "num_attention_heads", 0) < 2:
+            return "the model has fewer than two attention heads in each layer"
         return None if len(subject.material.unseen) > 1 else "it needs 2 held-out sentences"
 
     def _gather(self, subject: Subject) -> dict[str, Array]:

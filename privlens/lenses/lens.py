@@ -56,12 +56,24 @@ LENSES = {
 }
 LENSES |= {task: f"privlens.lenses.edge:{task.capitalize()}" for task in (*EDGE_TASKS, "custom")}
 LENSES |= {task: f"privlens.lenses.structural:{task.capitalize()}" for task in ("depth", "distance")}
+LENSES |= {  # the audits lie above this layer, and like any plug-in are found by name
+    "exposure": "privlens.audits.exposure:Exposure",
+    "tab": "privlens.audits.tab:Tab",
+    "membership": "privlens.audits.membership:Membership",
+    "audited_epsilon": "privlens.audits.one_run:OneRun",
+    "attribute": "privlens.audits.attribute:Attribute",
+    "subgroups": "privlens.audits.subgroups:Subgroups",
+    "training_time": "privlens.audits.timing:TrainingTime",
+}
+_GIVEN_BY = dict.fromkeys(["macro_f1", "auroc", "recall"], "accuracy")
+_GIVEN_BY |= {"author": "attribute", "subgroup": "subgroups", "training": "training_time"}
 GROUPS = {
+    "audits": ["exposure", "tab", "membership", "audited_epsilon", "attribute", "subgroups", "training_time"],
     "surface": ["length", "content", "order"],
     "edge": [*EDGE_TASKS, "custom"],
     "structural": ["depth", "distance"],
 }
-GROUPS["probes"] = [name for group in GROUPS.values() for name in group]
+GROUPS["probes"] = [name for group in ("surface", "edge", "structural") for name in GROUPS[group]]
 
 
 def _expand(spec: object) -> list[object]:
@@ -70,7 +82,7 @@ def _expand(spec: object) -> list[object]:
     if not isinstance(name, str) or ":" in name:
         return [spec]
     short = name.strip().removeprefix("probe.").partition(".")[0]  # a measure's dotted name stands for its lens
-    short = "accuracy" if short in ("macro_f1", "auroc", "recall") else short
+    short = _GIVEN_BY.get(short, short)
     return [settings | {"name": member} for member in GROUPS.get(short, [short if short in LENSES else name])]
 
 
@@ -84,7 +96,7 @@ def build_lenses(specs: object, **defaults: Any) -> list[Lens]:
     lenses: dict[str, Lens] = {}
     for lens in (build(member, Lens, "measure", names) for spec in listed for member in _expand(spec)):
         if wanted := {name: value for name, value in defaults.items() if name in type(lens).model_fields}:
-            lens = type(lens)(**wanted | lens.model_dump(exclude_unset=True))
+            lens = type(lens)(**wanted | {name: getattr(lens, name) for name in lens.model_fields_set})
         if lenses.setdefault(lens.name, lens) != lens:
             raise PrivlensError(f"Two different measures are called {lens.name}. Keep one, or rename its class.")
     if not lenses:

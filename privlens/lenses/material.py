@@ -37,7 +37,7 @@ class Material:
     records: list[list[str]]
     skipped: Mapping[str, int]
     annotations: Sequence[Source]
-    held_out: Corpus  # the same records as they were read, with their users and labels
+    splits: Splits  # the same records as they were read, with their users and labels
 
     @cached_property
     def digest(self) -> str:
@@ -69,7 +69,7 @@ def make_material(name: str, splits: Splits, annotations: Sequence[Source] = ())
     train = _sentences(splits.train.texts, seen, skipped)
     if splits.dev is splits.test:  # probes must not be stopped on what they are scored on
         dev, train = train[: len(train) // 10], train[len(train) // 10 :]
-    return Material(name, train, dev, test, test, _records(splits.test.texts), dict(skipped), annotations, splits.test)
+    return Material(name, train, dev, test, test, _records(splits.test.texts), dict(skipped), annotations, splits)
 
 
 def whole_material(corpus: Corpus, annotations: Sequence[Source]) -> Material:
@@ -78,4 +78,12 @@ def whole_material(corpus: Corpus, annotations: Sequence[Source]) -> Material:
     every = _sentences(corpus.texts, set(), skipped)
     first, second = len(every) // 4, 2 * len(every) // 5
     parts = every[second:], every[first:second], every[:first]
-    return Material(corpus.name, *parts, every, _records(corpus.texts), dict(skipped), annotations, corpus)
+    return Material(
+        corpus.name,
+        *parts,
+        every,
+        _records(corpus.texts),
+        dict(skipped),
+        annotations,
+        Splits(Corpus(()), corpus, corpus),
+    )

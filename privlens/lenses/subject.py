@@ -34,7 +34,10 @@ def matching_layer(layer: int, depth: int, other_depth: int) -> int:
 
 
 class Subject:
-    """A model under the lenses. `reference` is the model that it is compared with, and may be itself."""
+    """A model under the lenses. `reference`, which may be itself, is what it is compared with.
+
+    `start` is the language model that its training began from, if that is known.
+    """
 
     def __init__(
         self,
@@ -45,10 +48,11 @@ class Subject:
         reference: "Subject | None" = None,
         chosen_layers: Sequence[int] | None = None,
         head: str | None = None,
+        start: "Subject | None" = None,
     ) -> None:
         self.name, self.source, self.material, self.cache = name, source, material, cache
         self.reference: Subject = reference or self
-        self.chosen_layers = chosen_layers
+        self.chosen_layers, self.start = chosen_layers, start
         self.head = head or ("SequenceClassification" if source.labels else source.language_head)
 
     @cached_property

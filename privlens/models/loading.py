@@ -8,19 +8,22 @@ __all__ = ['quiet', 'ModelSource', 'find_model', 'save_model']
 # %% ../../nbs/api/models/loading.ipynb #53a19694
 import copy
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from safetensors import safe_open
 
 from ..runtime.errors import PrivlensError, warn
-from ..runtime.files import digest, digest_path
+from ..runtime.files import atomic, digest, digest_path, read_json
 from ..runtime.progress import note
 
 # %% ../../nbs/api/models/loading.ipynb #a7d5c486
@@ -71,6 +74,8 @@ class ModelSource:
         from transformers import AutoConfig
 
         with self._loading("configuration"):
+            if (read_json(self.folder / "config.json") or {}).get("model_type") == "privlens-lstm":
+                import_module("privlens.models.lstm")  # which makes it known to transformers
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property
@@ -119,7 +124,7 @@ class ModelSource:
         """The model in float32 with a `head` such as "MaskedLM", or bare. Missing weights start from a fixed seed."""
         import transformers
 
-        auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+        auto, _ = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel"), self.config
         options |= {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
         with self._loading("weights"), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -146,7 +151,7 @@ class ModelSource:
         return model
 
 # %% ../../nbs/api/models/loading.ipynb #96d1f9b6
-def _download(name: str) -> Path:
+def _download(name: str, files: Sequence[str] = _FILES) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
     try:
@@ -154,7 +159,7 @@ def _download(name: str) -> Path:
             hf_hub_download(name, "config.json")
             note(f"Downloading {name}.")
         with quiet():
-            return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns="*/*"))
+            return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns="*/*"))
     except Exception:  # the hub's client raises many kinds: a bad name, no such model, no access, no network
         raise PrivlensError(
             f"Unknown model {name!r}: it is no folder here, and the Hugging Face hub did not deliver it. "
@@ -162,9 +167,28 @@ def _download(name: str) -> Path:
         ) from None
 
 
+def _lstm(width: int, size: int) -> Path:
+    """The folder of an untrained LSTM, made on first use."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "privlens", f"lstm-1-{width}-{size}")
+    if not (8 <= width <= 4096 and 300 <= size <= 50_000):
+        raise PrivlensError("An LSTM is named lstm-WIDTH-PIECES, with a width of 8 to 4096 and 300 to 50000 pieces.")
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{cache}.lock"):
+        if not (cache / "model.safetensors").is_file():
+            lstm = import_module("privlens.models.lstm")
+            gpt2 = ModelSource(
+                "GPT-2", _download("openai-community/gpt2", [f for f in _FILES if "safetensors" not in f])
+            )
+            with atomic(cache) as draft:
+                save_model(lstm.new_lstm(width, size), lstm.first_pieces(gpt2.tokenizer, size), draft)
+    return cache
+
+
 def find_model(name: str | Path) -> ModelSource:
-    """The model in the folder `name`, or else the hub's model of that name, downloaded if need be."""
+    """The model in the folder `name`, or else the hub's model of that name, or a new LSTM for "lstm"."""
     folder = Path(name).expanduser()
+    if not folder.is_dir() and (sizes := re.fullmatch(r"lstm(?:-(\d+)(?:-(\d+))?)?", str(name))):
+        return ModelSource(str(name), _lstm(int(sizes[1] or 128), int(sizes[2] or 2048)))
     source = (
         ModelSource(folder.resolve().name, folder.resolve())
         if folder.is_dir()

@@ -77,12 +77,14 @@ def headline(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:
     titles = {"words.kept": "words kept", "perplexity": "perplexity", "accuracy": "accuracy", "macro_f1": "macro-F1"}
     titles |= {"auroc": "AUROC", "rsa": "last-layer RSA", "cka": "last-layer CKA"}
     titles |= {"size.nonzero": "million weights", "latency": "latency (ms)"}
+    titles |= {"exposure": "exposure (bits)", "tab": "tab attack", "membership.loss.auc": "membership AUC"}
+    titles |= {"audited_epsilon": "audited ε", "author.accuracy": "author recall"}
     shown = [measure for measure in titles if (chosen.measure == measure).any()]
     shown = shown or [m for m in chosen.measure.unique() if is_skill(m) or not m.startswith("probe.")]
     for measure in shown:
         values = chosen[chosen.measure == measure].drop_duplicates("arm").set_index("arm").value
         found[titles.get(measure, measure)] = (values / 1e6 if measure == "size.nonzero" else values).round(
-            {"perplexity": 1, "latency": 1, "size.nonzero": 2}.get(measure, 3)
+            {"perplexity": 1, "exposure": 1, "audited_epsilon": 2, "latency": 1, "size.nonzero": 2}.get(measure, 3)
         )
     return found.rename_axis("arm")
 

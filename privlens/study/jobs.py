@@ -26,7 +26,7 @@ from ..runtime.errors import PrivlensError, warn
 from ..runtime.plugins import identity, spec_of
 from ..runtime.randomness import torch_seed
 from ..runtime.settings import Count, Positive, Seed, Settings
-from .arms import Arm
+from .arms import Arm, Split
 from .compressed import Compression, Pruning, Student
 from .private import DPSGD, Calibrated
 from .task import check_head
@@ -34,6 +34,7 @@ from ..training.classification import Classification
 from ..training.gradients import MeanGradient, build_gradient_rule
 from ..training.loop import Training, load_for_training
 from ..training.objectives import CausalLM, MaskedLM, Objective, build_objective
+from ..training.regularizers import build_regularizer
 from ..training.sampling import build_sampler
 from ..training.trial import check_independent
 
@@ -69,14 +70,22 @@ class Job(Settings):
 _ROLES = {"model": "the starting model", "student": "the student's starting model", "teacher": "the teacher"}
 
 
+def _twin(guarantee: Guarantee) -> Guarantee:
+    mark = "It is an audit's twin: canaries were added to the training text, so it is not for release."
+    limits = ["Which author each canary was given to, which depends on the list of users."] * guarantee.formal
+    marked = guarantee.model_copy(update={"statement": f"{guarantee.statement} {mark}"})
+    return marked.excluding(*limits, audit_twin=True)
+
+
 @dataclass(repr=False)
 class Planner:
-    """Turns arms into `jobs`. `train` holds the records to train on, and `split` says that a hash chose them."""
+    """Turns arms into `jobs`. `train` holds the records to train on, with canaries if `twin`."""
 
     source: ModelSource
     task: Objective
     train: Corpus
-    split: bool
+    split: Split
+    twin: bool
     schedule: Schedule
 
     def __post_init__(self) -> None:
@@ -141,6 +150,11 @@ class Planner:
         schedule, specs = self.schedule, arm.training()
         if arm.private and {"sampler", "gradient_rule"} & specs.keys():
             raise PrivlensError(f"{arm.name}: DP-SGD sets the sampler and the gradient rule, so no other step may.")
+        if arm.private and "regularizer" in specs:
+            raise PrivlensError(
+                f"{arm.name}: a regularizer lets one record change the gradients of others, so DP-SGD's clipping would "
+                "bound nothing. Give each an arm of its own."
+            )
         specs |= private.parts(phase.name) if private else {}
         rule = build_gradient_rule(specs.get("gradient_rule", MeanGradient()))
         parts: dict[str, Any] = {
@@ -150,6 +164,7 @@ class Planner:
                 update={"micro_batch_size": rule.micro_batch_size or schedule.micro_batch_size}
             ),
         }
+        parts |= {"regularizer": build_regularizer(specs["regularizer"])} if "regularizer" in specs else {}
         width = self.models.get(phase.start, self.source).config.hidden_size
         settings = Training(
             **schedule.model_dump(include={"chunk_words", "dropout", "freeze", "lora"}),
@@ -218,10 +233,11 @@ class Planner:
                 phase=phase.model_copy(update=links),
                 settings=settings,
                 parts=parts,
-                guarantee=shown.guarantee(built_from(phase), self.train, self.split, self.task.whole_records, claim),
+                guarantee=shown.guarantee(built_from(phase), self.split, self.task.whole_records, claim),
                 earlier=spent,
                 planned=planned,
             )
+            job = job.model_copy(update={"guarantee": _twin(job.guarantee)}) if self.twin else job
             job = self._teacher(job, shown) if phase.name == "teacher" else job
             self.jobs[job.place], places[phase.name] = job, job.place
         self.arms.append(arm)

@@ -122,7 +122,7 @@ def measure_all(
         )
         log.tell(f"Left out {', '.join(listed)}: {reason}.")
     for cache in {subject.cache for subject in subjects}:  # what belongs to models that are gone
-        live = {one.cache_folder for subject in subjects for one in (subject, subject.reference)}
+        live = {one.cache_folder for subject in subjects for one in (subject, subject.reference, subject.start) if one}
         for stale in set(cache.glob("*")) - live:
             remove(stale)
     return rows

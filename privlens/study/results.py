@@ -20,8 +20,9 @@ from ..privacy.statement import write_statement
 from ..runtime.errors import PrivlensError, unknown, warn
 from ..runtime.files import atomic, digest_path, locked, read_json, write_json
 from ..runtime.plugins import resolve
-from . import findings
+from . import findings, matching
 from .folder import read_run
+from .leaks import summarize_leaks
 
 # %% ../../nbs/api/study/results.ipynb #a8a82365
 ARM_COLUMNS = ("arm", "protection", "epsilon", "epsilon_kind", "delta", "unit", "keep", "seed")
@@ -83,8 +84,12 @@ class Results:
     def summary(self) -> list[str]:
         """The findings in plain sentences."""
         if self._run["kind"] == "comparison":
-            return findings.summarize_comparison(self.table)
-        return findings.summarize(self.table, self._run["arms"])
+            return findings.summarize_comparison(self.table) + summarize_leaks(self.table, self._run["arms"])
+        return findings.summarize(self.table, self._run["arms"]) + summarize_leaks(self.table, self._run["arms"])
+
+    def matched(self, measure: str = "exposure", perplexity: float | None = None) -> pd.DataFrame:
+        """Each pair of protections' `measure` at equal perplexity: the one given, or the middle of what both cover."""
+        return matching.matched(matching.leak_curves(self.table, self._run["arms"], measure), perplexity)
 
     def __repr__(self) -> str:
         return str(self.headline.to_string(na_rep=""))
@@ -136,6 +141,8 @@ class Results:
         if not isinstance(earlier, dict):
             raise PrivlensError(f"{record}, the list of earlier exports, is damaged. Restore it, or delete it.")
         write_json(record, earlier | own)
+        if guarantee.parameters.get("audit_twin"):
+            warn(f"{arm} was trained with canaries, as an audit's twin. To release a model, train it without them.")
         if not guarantee.formal:
             warn(f"{arm} is exported, but may reveal the text it was trained on. {guarantee.statement}")
             return guarantee

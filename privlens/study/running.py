@@ -35,6 +35,7 @@ RECIPES = {
     "text_privatization": "privlens.study.text_privatization:TextPrivatization",
     "private_finetuning": "privlens.study.private_finetuning:PrivateFinetuning",
     "private_compression": "privlens.study.private_compression:PrivateCompression",
+    "memorization": "privlens.study.memorization:Memorization",
     "compare_models": "privlens.study.compare_models:CompareModels",
 }
 

@@ -14,11 +14,13 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from pydantic import Field
 
+from ..audits.audit import Audit, CanaryAudit
+from ..audits.canaries import Canaries
 from ..data.annotations.sources import load_annotations
 from ..data.corpus import load_corpus, load_labelled
-from ..data.splits import Splits, split_corpus
+from ..data.splits import Splits, split_corpus, with_known
 from ..data.words import split_words
-from ..lenses.lens import Row, build_lenses
+from ..lenses.lens import Lens, Row, build_lenses
 from ..lenses.material import make_material
 from ..lenses.subject import Subject
 from ..models.loading import ModelSource, find_model
@@ -27,12 +29,13 @@ from ..runtime.errors import PrivlensError
 from ..runtime.files import digest, digest_path, read_json, write_json
 from ..runtime.plugins import spec_of
 from ..runtime.settings import Count, Seed, Settings, Share
-from .arms import Arm, make_arms
+from .arms import Arm, Split, make_arms
 from .folder import Stage, claimed, stage_key
 from .jobs import Planner, Schedule
 from .measuring import Log, check_measurable, measure_all, publish, write_csv
 from .private import DPSGD
 from .privatized import PrivatizedWords
+from .regularized import Regularized
 from .results import Results, describe_guarantee
 from .task import check_head, training_text, usable, with_labels
 from .training_stage import train_all
@@ -56,6 +59,21 @@ class _Launch(Settings):
     processes: Count
 
 # %% ../../nbs/api/study/study.ipynb #30272093
+def _canaries(given: object, lenses: Sequence[Lens], seed: int) -> Canaries | None:
+    """The one set of canaries that is planted and audited."""
+    audits = [lens for lens in lenses if isinstance(lens, CanaryAudit)]
+    if given is not None and not isinstance(given, Canaries | Mapping):
+        raise PrivlensError("Give canaries as a privlens.Canaries, or as a dict of its settings.")
+    found = {lens.canaries for lens in audits if "canaries" in lens.model_fields_set}
+    found |= set() if given is None else {given if isinstance(given, Canaries) else Canaries(**given)}
+    if len(found) > 1:
+        raise PrivlensError("The study and its audits name different canaries. Give them once, to the study.")
+    if found and not audits:
+        raise PrivlensError("No measure looks for the canaries. Add exposure, tab or audited_epsilon to the measures.")
+    flips = 400 * any(lens.name == "audited_epsilon" for lens in audits)
+    return next(iter(found), Canaries(coin_flips=flips, seed=seed)) if audits else None
+
+
 class Study:
     """Checks everything and trains nothing; `run` does the work.
 
@@ -67,7 +85,7 @@ class Study:
     `eval_every` (which also sets the checkpoints) to an eighth of the steps but at least 20, and `dropout` to the
     model's own. `freeze` is the last layer not to train, where 0 is the embeddings, and `lora` the rank of adapters.
     With `show_text`, the report's example is a sentence of the corpus instead of a public one. `annotations` are for
-    the probes, as in `compare`.
+    the probes, as in `compare`. `canaries` are planted in every arm, by default if a measure needs them.
     """
 
     def __init__(
@@ -80,6 +98,7 @@ class Study:
         measures: Sequence[Any] | None = None,
         evaluation: Any = None,
         annotations: Any = None,
+        canaries: Canaries | Mapping[str, Any] | None = None,
         steps: int | None = None,
         epochs: float | None = None,
         batch_size: int = 16,
@@ -102,28 +121,40 @@ class Study:
         objective = build_objective(task)
         labelled = isinstance(objective, Classification)
         usual = ("accuracy", "rsa") if labelled else ("perplexity", "rsa", "probes", "attention")
-        reading = objective.model_dump(include={"max_length", "long_texts"}) if labelled else {}
-        self._lenses, read = (
-            build_lenses(usual if measures is None else measures, **reading),
-            load_labelled if labelled else load_corpus,
+        shared = objective.model_dump(include={"max_length", "long_texts"}) if labelled else {}
+        lenses = build_lenses(
+            usual if measures is None else measures, **shared, record_words=min(32, design.chunk_words)
         )
+        planted = _canaries(canaries, lenses, design.seed)
+        self._lenses, read = build_lenses(lenses, canaries=planted), load_labelled if labelled else load_corpus
         self._corpus, self._annotations = usable(read(corpus), objective), load_annotations(annotations)
-        if evaluation is None:
-            self._splits = splits = split_corpus(self._corpus, design.held_out)
-        else:
-            self._splits = splits = Splits(self._corpus, *[usable(read(evaluation), objective)] * 2)
-        self._source = source = find_model(design.model)
-        self._task = with_labels(objective, splits.train, (splits.dev, splits.test), source)
-        check_head(source, objective)
-        self._material = make_material(self._corpus.name, splits, self._annotations)
-        check_measurable(Subject("", source, self._material, Path(), head=objective.head), self._lenses)
-        planned = make_arms(arms, design.controls, design.model, design.seed)
-        for step in (step for arm in planned for step in arm.steps):
+        arms_planned = make_arms(arms, design.controls, design.model, design.seed)
+        for step in (step for arm in arms_planned for step in arm.steps):
             step._check(self._corpus)
+        split: Split = None if evaluation is not None else "user" if self._corpus.users else "record"
+        if evaluation is None:
+            splits = split_corpus(self._corpus, design.held_out)
+        else:
+            held = usable(read(evaluation), objective)
+            splits = Splits(self._corpus, held, held)
+        if any(isinstance(lens, Audit) and lens.needs_known for lens in lenses):
+            splits, split = with_known(splits, design.held_out), "record"
+        self._splits, self._source = splits, find_model(design.model)
+        self._task = with_labels(
+            objective, splits.train, [*filter(None, (splits.dev, splits.test, splits.known))], self._source
+        )
+        check_head(self._source, objective)
+        self._material = make_material(self._corpus.name, splits, self._annotations)
+        check_measurable(Subject("", self._source, self._material, Path(), head=objective.head), self._lenses)
+        for step in (step for arm in arms_planned for step in arm.steps):
+            if isinstance(step, Regularized):
+                step._check(splits.train)
             if isinstance(step, DPSGD) and isinstance(objective, Classification) and not objective.labels:
                 step._check_labels(splits.train)
-        self._plan = Planner(source, self._task, splits.train, evaluation is None, design)
-        self._plan.plan(planned)
+        labels = self._task.labels if isinstance(self._task, Classification) else ()
+        train = splits.train if planted is None else planted.insert(splits.train, labels=labels)
+        self._plan = Planner(self._source, self._task, train, split, planted is not None, design)
+        self._plan.plan(arms_planned)
 
     @property
     def guarantees(self) -> dict[str, Guarantee]:
@@ -155,7 +186,7 @@ class Study:
             stage.finish()
 
     def _train(self, out: Path, processes: int, log: Log) -> None:
-        text, plan = training_text(self._splits.train, self._task), self._plan
+        text, plan = training_text(self._plan.train, self._task), self._plan
         training_text(self._splits.dev, self._task).save(out / "dev.json")
         key = digest(vars(text))
         for arm in plan.arms:
@@ -175,9 +206,10 @@ class Study:
         reference = (
             None if "baseline" in self._design.controls else Subject("the starting model", self._source, *shared)
         )
+        start = Subject("the starting model", self._source, *shared) if self._source.language_head else None
         for name, job in self._plan.finals.items():
             source = ModelSource(name, out / job.place / "model")
-            subjects[job.place] = Subject(name, source, *shared, reference)
+            subjects[job.place] = Subject(name, source, *shared, reference, start=start)
             reference = subjects[job.place].reference
             if teacher := subjects.get(job.phase.teacher or job.phase.start):
                 pupils.append(Subject(name, source, *shared, teacher))
@@ -236,6 +268,11 @@ class Study:
             arms = {arm.name: self._describe(arm, out) for arm in self._plan.arms}
             parts = {"train": splits.train, "dev": splits.dev, "test": splits.test}
             counts = {name: len(part) for name, part in parts.items() if name != "dev" or part is not splits.test}
+            counts |= (
+                {"held out from known authors": len(splits.known)}
+                if splits.known and splits.known is not splits.test
+                else {}
+            )
             about = {"name": corpus.name, "sha256": corpus.digest, "records": counts, "words": corpus.words}
             about |= {"test_sha256": splits.test.digest}
             model = {"sha256": self._source.digest, "layers": config.num_hidden_layers, "width": config.hidden_size}

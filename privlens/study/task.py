@@ -6,9 +6,10 @@
 __all__ = ['MOST_LABELS', 'LONGEST_LABEL', 'usable', 'with_labels', 'check_head', 'training_text']
 
 # %% ../../nbs/api/study/task.ipynb #ce32b99e
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from ..audits.canaries import COIN_USER
 from ..data.corpus import Corpus
 from ..data.words import split_words
 from ..models.loading import ModelSource
@@ -75,13 +76,19 @@ def check_head(source: ModelSource, task: Objective) -> None:
         raise PrivlensError(f"{source.name} cannot be trained as a {task.head}. Choose a model such as {such}.")
 
 
-def training_text(corpus: Corpus, task: Objective) -> TrainingText:
-    """A corpus as the loop reads it. Users and labels become numbers."""
+def _numbered(values: Iterable[str | None]) -> list[int]:
     numbers: dict[str, int] = {}
-    users = corpus.users and [numbers.setdefault(user, len(numbers)) for user in corpus.users]
+    return [-1 if value is None else numbers.setdefault(value, len(numbers)) for value in values]
+
+
+def training_text(corpus: Corpus, task: Objective) -> TrainingText:
+    """A corpus as the loop reads it. Users, attributes and labels become numbers."""
+    authors = (None if user.startswith(COIN_USER) else user for user in corpus.users or ())
+    groups = {"user": _numbered(authors), "attribute": _numbered(corpus.attributes or ())}
+    words, users = [split_words(text) for text in corpus.every_text], _numbered(corpus.users or ()) or None
+    text = TrainingText(words, users=users, groups=groups)
     if not isinstance(task, Classification):
-        return TrainingText([split_words(text) for text in corpus.texts], users=users or None)
-    raw = corpus.every_text
+        return text
     places = {label: place for place, label in enumerate(task.labels)}
-    labels, words = [places[str(label)] for label in corpus.labels or ()], [split_words(text) for text in raw]
-    return TrainingText(words, raw=raw, paired=bool(corpus.pairs), labels=labels, users=users or None)
+    labels = [places[str(label)] for label in corpus.labels or ()]
+    return replace(text, raw=corpus.every_text, paired=bool(corpus.pairs), labels=labels)

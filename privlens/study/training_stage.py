@@ -7,6 +7,7 @@ __all__ = ['do_jobs', 'train_all']
 
 # %% ../../nbs/api/study/training_stage.ipynb #de0fd0ec
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,13 @@ def _do(job: Job, key: str, out: Path, models: Mapping[str, ModelSource]) -> Non
     parents = {name: read_json(out / name / "training.json") for name in phase.needs if name not in models}
     source, task = sources[phase.start], build_objective(settings.objective)
     pieces, label = Pieces(source.tokenizer, source.config), job.place.removeprefix("arms/")
-    examples = task.examples(TrainingText.load(out / "arms" / job.text / "text.json"), pieces, settings.chunk_words)
+    text = TrainingText.load(out / "arms" / job.text / "text.json")
+    examples = task.examples(text, pieces, settings.chunk_words)
     if not examples:
         raise PrivlensError(f"The protection of {job.text} leaves no words to train on.")
+    if settings.regularizer is not None:
+        groups = (text.groups or {})[settings.regularizer["hide"]]
+        examples = [replace(example, group=groups[example.record]) for example in examples]
     dev = task.examples(TrainingText.load(out / "dev.json"), pieces, settings.chunk_words)
     if task.whole_records:
         records = by_record(dev)
@@ -76,6 +81,11 @@ def _do(job: Job, key: str, out: Path, models: Mapping[str, ModelSource]) -> Non
             save_model(model, source.tokenizer, draft)
             _guarantee(job, ledger).excluding(**({"blocks": blocks} if blocks else {})).save(draft / "guarantee.json")
         counts = {"chunks": len(examples), "pieces_cut": sum(example.cut for example in examples)}
+        earlier = start if before else {}
+        counts |= {
+            "seconds": state.seconds + earlier.get("seconds", 0),
+            "pieces": state.pieces + earlier.get("pieces", 0),
+        }
         write_json(folder / "training.json", {"curve": curve, **counts, "blocks": blocks, "ledger": ledger.to_json()})
         _stage(folder, key).finish()
         remove(checkpoint)

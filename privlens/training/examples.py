@@ -35,6 +35,7 @@ class TrainingText:
     paired: bool = False  # whether each record has two texts, which then alternate in `words` and `raw`
     labels: list[int] | None = None  # one for each record, like `users`
     users: list[int] | None = None
+    groups: dict[str, list[int]] | None = None  # for regularizers: by "user" and "attribute", with -1 for none
 
     def user_of(self, record: int) -> int | None:
         """The number of a record's user."""
@@ -60,6 +61,7 @@ class Example:
     targets: NDArray[np.int64]  # [pieces, targets]
     cut: int
     user: int | None = None
+    group: int = -1  # what a regularizer is to hide
 
 # %% ../../nbs/api/training/examples.ipynb #dd4853bd
 def _aligned(words: Sequence[str], targets: Sequence[str], ids: dict[str, list[int]]) -> list[int]:

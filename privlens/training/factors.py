@@ -60,6 +60,8 @@ def _written_out(uses: Sequence[Use], shape: torch.Size, units: slice = slice(No
 def condensed(uses: Sequence[Use], shape: torch.Size) -> Sequence[Use]:
     """The same gradients, written out if that is smaller than their factors. Then their norm is cheaper too."""
     factored = [use for use in uses if isinstance(use, Factors)]
+    if len(factored) == len(uses) > 2 and all(use.left.ndim == 3 for use in factored):  # a recurrent layer's steps
+        uses = factored = [Factors(*(torch.cat(parts, 1) for parts in zip(*factored, strict=True)))]
     if len(factored) == len(uses) and sum(use.right.shape[1] for use in factored) * sum(shape) < shape.numel():
         return uses
     return uses if len(uses) == 1 and not factored else [_written_out(uses, shape)]

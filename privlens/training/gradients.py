@@ -6,16 +6,18 @@
 __all__ = ['GradientRule', 'MeanGradient', 'build_gradient_rule']
 
 # %% ../../nbs/api/training/gradients.ipynb #eb873c8a
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..runtime.device import world
+from ..runtime.device import device, world
 from ..runtime.plugins import build
 from ..runtime.settings import Count, Positive, Settings
 from .batches import Batch, passes
 from .objectives import Objective, labelled
+from .regularizers import Penalty, is_causal, summaries
 from .weights import apply_masks, gradient_buffer, trainable
 
 # %% ../../nbs/api/training/gradients.ipynb #e8842e35
@@ -28,14 +30,47 @@ class GradientRule(Settings):
         """A function that takes a step's whole batch, sets the gradients, and returns the loss."""
         raise NotImplementedError
 
+# %% ../../nbs/api/training/gradients.ipynb #fe63751c
+def _penalized(
+    model: Any,
+    loss_of: Callable[[list[int]], Tensor],
+    batch: Batch,
+    parts: list[list[int]],
+    penalty: Penalty,
+    hold: bool,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each pass, its loss and a term whose gradient is the penalty's."""
+
+    def run(rows: list[int]) -> tuple[Tensor, Tensor]:
+        with summaries(model, [len(batch[i][0]) for i in rows], is_causal(model)) as found:
+            return loss_of(rows), found[0]
+
+    states, gpus = (
+        torch.zeros(len(batch), model.config.hidden_size, device=model.device),
+        [device()] * (device().type == "cuda"),
+    )
+    with torch.set_grad_enabled(hold), torch.random.fork_rng(gpus, enabled=not hold):  # the same dropout again
+        held = [run(rows) for rows in parts]
+    for rows, (_, own) in zip(parts, held, strict=True):
+        states[rows] = own.detach()
+    states, groups = (
+        world().add_up(states).requires_grad_(),
+        torch.tensor([one.group for one in batch.examples], device=model.device),
+    )
+    known = groups >= 0
+    (slope,) = torch.autograd.grad(penalty(states[known], groups[known]) if known.any() else 0 * states.sum(), states)
+    for number, rows in enumerate(parts):
+        loss, own = held[number] if hold else run(rows)
+        yield loss, (own * slope[rows]).sum()
+
 
 class MeanGradient(GradientRule):
     """The gradient of the mean loss, scaled down to `max_norm` for stability. This gives no privacy."""
 
     max_norm: Positive = 1.0
 
-    def bind(self, model: Any, objective: Objective) -> Callable[[Batch], float]:
-        """The workers take the items in turn, in order of length."""
+    def bind(self, model: Any, objective: Objective, penalty: Penalty | None = None) -> Callable[[Batch], float]:
+        """The workers take the items in turn, in order of length. The loss that it returns is without the penalty."""
         peers, weights = world(), trainable(model)
         buffer, mine = gradient_buffer(weights), slice(peers.rank, None, peers.size)
         model.get_input_embeddings().sparse = True  # a step looks up few rows; they are added into the dense buffer
@@ -43,9 +78,21 @@ class MeanGradient(GradientRule):
         def backward(batch: Batch) -> float:
             buffer.zero_()
             labels = max(1, sum(map(labelled, batch)))
-            for group in passes(batch, ([i] for i in range(len(batch))), self.micro_batch_size, mine):
-                loss = objective.losses(model, [batch[i] for (i,) in group]).sum() / labels
-                loss.backward()
+            parts = [
+                [i for (i,) in part]
+                for part in passes(batch, ([i] for i in range(len(batch))), self.micro_batch_size, mine)
+            ]
+
+            def loss_of(rows: list[int]) -> Tensor:
+                return objective.losses(model, [batch[i] for i in rows]).sum() / labels
+
+            plain = ((loss_of(rows), 0) for rows in parts)
+            for loss, extra in (
+                plain
+                if penalty is None
+                else _penalized(model, loss_of, batch, parts, penalty, not self.micro_batch_size)
+            ):
+                torch.autograd.backward(loss + extra)
                 buffer[-1] += loss.detach()
             gradient = peers.add_up(buffer)[:-1]
             apply_masks(weights, gradients=True)

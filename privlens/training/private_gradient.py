@@ -12,13 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from ..runtime.device import world
-from ..runtime.randomness import noise
+from ..runtime.randomness import fill_normal, noise
 from ..runtime.settings import Count, Positive, Seed
 from .batches import Batch, most_rows, passes
 from .clipping import add_one_clipped
@@ -38,12 +37,10 @@ def _draw_noise(gradient: Tensor, deviation: float, noise_seed: int | None, step
     def fill(number: int, block: Tensor) -> None:
         if number % peers.size != peers.rank or not deviation:
             block.zero_()
-        elif block.device.type == "cpu":
-            drawn = noise(noise_seed, "gradient", step, number).standard_normal(dtype=np.float32, out=block.numpy())
-            drawn *= deviation
-        else:
-            drawn = noise(noise_seed, "gradient", step, number).standard_normal(len(block), np.float32)
-            block.copy_(torch.from_numpy(drawn * np.float32(deviation)))
+            return
+        drawn = block if block.device.type == "cpu" else torch.empty(len(block))
+        fill_normal(drawn.numpy(), deviation, noise(noise_seed, "gradient", step, number))
+        block.copy_(drawn)  # nothing to do on a CPU
 
     blocks = gradient.split(_BLOCK)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:

@@ -15,8 +15,8 @@ import pandas as pd
 from ..runtime.errors import unknown
 from ..study.findings import is_skill, key_rows
 from ..study.results import Results
-from . import costs, skills
-from .theme import add_trace, arm_styles, cell, error_bars, panels, plain
+from . import costs, leaks, skills
+from .theme import LOG_AXIS, add_trace, arm_styles, cell, error_bars, panels, plain
 
 # %% ../../nbs/api/views/figures.ipynb #75bb2783
 _TITLES = {
@@ -36,7 +36,6 @@ _TITLES = {
     "words.kept": "Share of words kept",
 }
 _SCORES = {"f1": "F1", "uuas": "UUAS", "root_accuracy": "Root accuracy", "spearman": "Spearman's ρ", "mdl": "Bits"}
-_LOG_AXIS = {"type": "log", "minorloglabels": "complete", "nticks": 6}
 
 
 def measure_title(measure: str) -> str:
@@ -56,7 +55,7 @@ def curves(results: Results) -> Any:
                 figure, style, cell(number, 2), x=rows.step.tolist(), y=rows[column].tolist(), mode="lines+markers"
             )
     figure.update_xaxes(title_text="Training step").update_yaxes(title_text="Loss (nats)", col=2)
-    axis = {"title_text": "Accuracy"} if watched == "dev_accuracy" else {"title_text": "Perplexity", **_LOG_AXIS}
+    axis = {"title_text": "Accuracy"} if watched == "dev_accuracy" else {"title_text": "Perplexity", **LOG_AXIS}
     return figure.update_yaxes(col=1, **axis)
 
 
@@ -154,7 +153,7 @@ def tradeoff(results: Results) -> Any:
             )
         figure.update_xaxes(title_text=plain(title), range=span, **place)
         scale = (
-            {"title_text": "Held-out perplexity", **_LOG_AXIS}
+            {"title_text": "Held-out perplexity", **LOG_AXIS}
             if measure == "perplexity"
             else {"title_text": "Last-layer RSA" if measure == "rsa" else measure_title(measure)}
         )
@@ -206,6 +205,7 @@ def available(results: Results) -> dict[str, Callable[[], Any]]:
         figures["costs"] = partial(costs.costs, results)
     if table.measure.str.startswith("recall.").any():
         figures["recall"] = partial(costs.recalls, results)
+    figures |= leaks.available(results)
     layered = table.measure[table.layer.notna()].unique().tolist()
     if probes := [measure for measure in layered if is_skill(measure)]:
         figures["probes"] = partial(by_layer, results, probes)

@@ -31,6 +31,34 @@ _SECTIONS = {
         "A lower ε is stronger privacy. Each kind of ε has an axis of its own, since they cannot be compared. Word "
         "mechanisms also compare by the share of words that they keep. Grey bands are the unprotected arms' intervals.",
     ),
+    "exposure": (
+        "Exposure of canaries",
+        "By how many bits the model helps to guess a planted secret. Secrets that were never inserted average 1.44. "
+        "The intervals are over canaries.",
+    ),
+    "tab": ("The tab attack", "Given a canary's start, do the model's first suggestions spell out its secret?"),
+    "tab.real": ("The tab attack on real text", "Each author's least likely opening sentence, given its first words."),
+    "leakage": (
+        "Leakage against perplexity",
+        "Lower and further left is better. A line joins the strengths of one protection; compare them at equal "
+        "perplexity, and only where both were measured.",
+    ),
+    "audited_epsilon": (
+        "The audited ε",
+        "What guessing which canaries were trained on proves about ε. It must lie left of the claimed ε, which is "
+        "restated here at the audit's δ. A low value is no proof of privacy.",
+    ),
+    "membership": ("Membership inference", "Telling training records from held-out ones. The dotted line is chance."),
+    "attribute": (
+        "Attribute inference",
+        "A fresh attacker reads the model's states. The dotted line is chance; far below it is a leak too.",
+    ),
+    "subgroups": (
+        "Who pays",
+        "What the third of the authors with the least training text and the third with the most lose against the "
+        "reference, as a fraction. The intervals are over authors.",
+    ),
+    "training_time": ("Training time", "Measured once, on the machine that ran the study."),
     "costs": (
         "Size and speed",
         "Latency was measured on the machine that ran the study. Single weights that are pruned to zero save no time.",
@@ -75,7 +103,8 @@ _SECTIONS = {
     "attention.redundancy": ("Redundancy of heads", "1 means that all of a layer's heads attend alike."),
 }
 _SHOWN_ELSEWHERE: tuple[str, ...] = ("probe.", "perplexity", "words.kept", "attention.divergence")
-_SHOWN_ELSEWHERE += ("accuracy", "macro_f1", "auroc", "recall.", "size.", "latency")
+_SHOWN_ELSEWHERE += ("accuracy", "macro_f1", "auroc", "recall.", "size.", "latency", "training.")
+_SHOWN_ELSEWHERE += ("exposure.", "tab.", "membership.", "author.", "attribute.", "subgroup.")
 
 
 def _sections(results: Results) -> list[dict[str, str]]:
