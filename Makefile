@@ -4,10 +4,17 @@ export PATH := $(BIN):$(PATH)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 PACKAGING := settings.ini pyproject.toml setup.py constraints.txt
 
-.PHONY: demo test test-slow export outputs benchmarks lint drift docs
+.PHONY: demo lab stored test test-slow export outputs benchmarks lint drift docs
 
 demo: .venv/installed
 	$(BIN)/privlens demo
+
+lab: .venv/installed
+	$(BIN)/privlens lab $(RUN)
+
+# Run the two recipes whose results come with the package.
+stored: .venv/installed
+	$(BIN)/python tools/store.py
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -5,6 +5,7 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import widgets as widgets
     from .audits.canaries import Canaries as Canaries
     from .data.corpus import Corpus as Corpus, load_corpus as load_corpus
     from .data.sample import sample_corpus as sample_corpus
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
     from .study.protections import Protection as Protection
     from .study.regularized import Adversarial as Adversarial, Triplet as Triplet
     from .study.results import Results as Results, load_results as load_results
+    from .study.stored import stored_results as stored_results
     from .study.study import Study as Study
+    from .views.saving import save as save
+    from .widgets import explore as explore
 
 _HOMES = {
     "Adversarial": "study.regularized",
@@ -46,16 +50,21 @@ _HOMES = {
     "check_mechanism": "mechanisms.checks",
     "cka": "lenses.cka",
     "compare": "study.comparison",
+    "explore": "widgets",
     "load_corpus": "data.corpus",
     "load_results": "study.results",
     "rsa": "lenses.rsa",
     "sample_corpus": "data.sample",
+    "save": "views.saving",
+    "stored_results": "study.stored",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "widgets"]
 __version__ = metadata.version("privlens")
 
 
 def __getattr__(name: str) -> Any:
+    if name == "widgets":
+        return import_module("privlens.widgets")
     if name not in _HOMES:
         raise AttributeError(f"module 'privlens' has no attribute {name!r}")
     return getattr(import_module(f"privlens.{_HOMES[name]}"), name)

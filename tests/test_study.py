@@ -301,7 +301,7 @@ def test_the_summary_says_which_changes_exceed_the_gap_between_seeds():
     rows = [("baseline", 50, None, None), ("reseeded", 49, -3, 1), ("near", 54, 2, 6), ("far", 100, 40, 60)]
     table = pd.DataFrame(rows, columns=["arm", "value", "difference_low", "difference_high"])
     table = table.assign(measure="perplexity", dataset="d", layer=np.nan, dev=np.nan)
-    (sentence,) = summarize(table, {arm: {"protection": "x"} for arm in table.arm})
+    (sentence,) = summarize(table, {arm: {"protection": "x", "guarantee": {"void": False}} for arm in table.arm})
     assert "100.0 (2.00 times the baseline's) for far" in sentence and sentence.endswith(
         "seeds for far, but not for near."
     )

@@ -20,7 +20,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from ..data.tables import as_text, find_column
 from ..data.words import split_words
 from .calibration import Overlap
-from .deniability import Deniability, measure_deniability, outputs, single_units
+from .deniability import Deniability, likeliest, measure_deniability, single_units
 from .plan import DEFAULT_VECTORS, Choice, Plan, Tally, make_plan
 from .streaming import privatize_file
 from ..privacy.guarantee import Guarantee
@@ -193,6 +193,4 @@ class Privatizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         plan, sizes = self._plan(), _Sizes(count=count, draws=draws)
         if len(words := split_words(word)) != 1:
             raise PrivlensError(f"Give one word, not {len(words)}. A punctuation mark counts as a word.")
-        drawn = next(outputs(plan.mechanism, single_units(plan.vocabulary, words), plan.epsilon, sizes.draws))
-        shares = pd.Series([plan.vocabulary.words[number] for number in drawn]).value_counts(normalize=True)
-        return shares.head(sizes.count).rename(f"share of {sizes.draws:,} draws")
+        return likeliest(plan.mechanism, plan.vocabulary, words[0], plan.epsilon, sizes.draws).head(sizes.count)

@@ -12,7 +12,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -62,14 +62,21 @@ def _prv(history: tuple[Steps, ...], delta: float, rough: float) -> float | None
 
 
 @lru_cache(maxsize=512)
+def _renyi(noise_multiplier: float, sample_rate: float) -> Any:
+    """One step's Rényi divergence at each order. Those of several steps add up."""
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    return compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=_ORDERS)
+
+
+@lru_cache(maxsize=512)
 def _spent(history: tuple[Steps, ...], delta: float, accountant: Accountant) -> Spent:
-    from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis.rdp import get_privacy_spent
 
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")  # about the choice of orders; every order gives a valid bound
-        renyi = RDPAccountant()
-        renyi.history = list(history)
-        rough = float(renyi.get_epsilon(delta, alphas=_ORDERS))
+        renyi = sum(steps * _renyi(noise, rate) for noise, rate, steps in history)
+        rough = float(get_privacy_spent(orders=_ORDERS, rdp=renyi, delta=delta)[0])
         tight = _prv(history, delta, rough) if accountant == "prv" and rough < 200 else None
     found = Spent(rough, "rdp") if tight is None or rough < tight else Spent(tight, "prv")
     return found._replace(epsilon=max(found.epsilon, 1e-4))
@@ -168,6 +175,12 @@ class Budget(Settings):
         say_if_rdp(self.accountant, spent)
         run = {"noise_multiplier": noise, "steps": steps, "sample_rate": rate}
         return {"epsilon": spent.epsilon, "delta": delta, **run, "accountant": spent.accountant}
+
+    def after(self, epochs: float) -> float:
+        """The ε spent after so many epochs at the given noise multiplier."""
+        steps = count_steps(epochs, self.examples, self.batch_size) if epochs else 0
+        history = [Steps(self.noise_multiplier or 0, self.batch_size / self.examples, steps)]
+        return epsilon_spent(history, self.delta or 1 / self.examples, self.accountant).epsilon
 
 
 def say_if_rdp(asked: Accountant, spent: Spent) -> None:

@@ -47,6 +47,10 @@ class World:
         """Return when every worker has come this far."""
         self.add_up(torch.zeros(1, device=device())).item()
 
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on some worker."""
+        return bool(self.add_up(torch.tensor([float(flag)], device=device())).item()) if self.size > 1 else flag
+
     def agree(self, value: float, what: str) -> None:
         """Wait for every worker, and fail unless all of them hold the same `value`."""
         values = torch.zeros(self.size, dtype=torch.float64, device=device())

@@ -25,6 +25,7 @@ from privlens.runtime.files import (
     remove_drafts,
     write_json,
 )
+from ..runtime.watching import stop_file
 
 # %% ../../nbs/api/study/folder.ipynb #5bbfff29
 FORMAT = 1
@@ -69,18 +70,22 @@ def check_folder(folder: Path, kind: str | None = None, inputs: Iterable[Path] =
 
 
 @contextmanager
-def claimed(folder: Path, kind: str, inputs: Iterable[Path]) -> Iterator[None]:
+def claimed(folder: Path, kind: str, inputs: Iterable[Path], arms: Sequence[str] = ()) -> Iterator[None]:
     """Hold `folder` for a run, marked as unfinished. The tables go, so that none outlives the models it describes."""
     check_folder(folder, kind, inputs)
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)
     with locked(folder):
         earlier = read_run(folder)
-        write_run(folder, kind, finished=False)
+        write_run(folder, kind, finished=False, planned=list(arms))
+        remove(stop_file(folder))
         remove_drafts(folder)
         for name in ("results.csv", "curves.csv", "details.json", "report.html", "recipe.ipynb") if earlier else ():
             remove(folder / name)
-        yield
+        try:
+            yield
+        finally:
+            remove(stop_file(folder))
 
 # %% ../../nbs/api/study/folder.ipynb #bc63233a
 def stage_key(*inputs: Any) -> str:

@@ -6,6 +6,7 @@
 __all__ = ['ARM_COLUMNS', 'COLUMNS', 'describe_guarantee', 'Results', 'load_results']
 
 # %% ../../nbs/api/study/results.ipynb #2c74509d
+import html
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -91,11 +92,21 @@ class Results:
         """Each pair of protections' `measure` at equal perplexity: the one given, or the middle of what both cover."""
         return matching.matched(matching.leak_curves(self.table, self._run["arms"], measure), perplexity)
 
+    @property
+    def _stored_label(self) -> str:
+        recipe = self._run.get("stored")
+        return f"These are stored results of the recipe {recipe}, and come with privlens. " * bool(recipe)
+
+    def _refuse_stored(self) -> None:
+        if self._stored_label:
+            raise PrivlensError(f"{self._stored_label}For models and a report, run that recipe.")
+
     def __repr__(self) -> str:
-        return str(self.headline.to_string(na_rep=""))
+        return "\n".join(filter(None, [self._stored_label.strip(), self.headline.to_string(na_rep="")]))
 
     def _repr_html_(self) -> str:
-        return str(self.headline.to_html(na_rep=""))
+        label = self._stored_label and f"<p>{html.escape(self._stored_label)}</p>"
+        return label + self.headline.to_html(na_rep="")
 
     # The views lie above this layer, so they are found by name.
     @property
@@ -109,6 +120,7 @@ class Results:
 
     def report(self) -> Path:
         """Write `report.html` again, and return its path."""
+        self._refuse_stored()
         return Path(resolve("privlens.views.report:write_report")(self))
 
     def export(self, arm: str, to: str | Path) -> Path:
@@ -116,6 +128,7 @@ class Results:
 
         Models of one corpus compose, so each export is recorded, and a later one's guarantee lists the earlier ones.
         """
+        self._refuse_stored()
         if self._run["kind"] != "study":
             raise PrivlensError("A comparison trains no model, so it has none to export.")
         if arm not in self._run["arms"]:

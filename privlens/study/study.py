@@ -20,6 +20,7 @@ from ..data.annotations.sources import load_annotations
 from ..data.corpus import load_corpus, load_labelled
 from ..data.splits import Splits, split_corpus, with_known
 from ..data.words import split_words
+from ..data.writing import write_csv
 from ..lenses.lens import Lens, Row, build_lenses
 from ..lenses.material import make_material
 from ..lenses.subject import Subject
@@ -32,7 +33,7 @@ from ..runtime.settings import Count, Seed, Settings, Share
 from .arms import Arm, Split, make_arms
 from .folder import Stage, claimed, stage_key
 from .jobs import Planner, Schedule
-from .measuring import Log, check_measurable, measure_all, publish, write_csv
+from .measuring import Log, check_measurable, measure_all, publish
 from .private import DPSGD
 from .privatized import PrivatizedWords
 from .regularized import Regularized
@@ -251,7 +252,8 @@ class Study:
         out, processes, log = Path(out).expanduser().resolve(), _Launch(processes=processes).processes, Log()
         corpus, splits, config = self._corpus, self._splits, self._source.config
         inputs = [*corpus.files, *splits.test.files, *(file for source in self._annotations for file in source.files)]
-        with claimed(out, "study", [*inputs, *(model.folder for model in self._plan.models.values())]):
+        inputs += [model.folder for model in self._plan.models.values()]
+        with claimed(out, "study", inputs, list(self._plan.finals)):
             log.skipped("The corpus had", corpus.skipped)
             if splits.dev is splits.test:
                 log.skipped("The evaluation set had", splits.test.skipped)

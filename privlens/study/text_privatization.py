@@ -84,7 +84,7 @@ class TextPrivatization(Parameters):
         from privlens.study.study import Study
 
         check_folder(Path(self.out).expanduser(), "study")
-        lenses = build_lenses(self.measures, sentences=self.sentences)
+        lenses = build_lenses(self.measures, sentences=self.sentences, matrix=True)
         reading = self.model_dump(include={"text", "user", "record", "encoding", "quoted"})
         corpus = sample_corpus() if self.corpus is None else load_corpus(self.corpus, **reading)
         passed = self.model_dump(

@@ -20,6 +20,7 @@ from ..runtime.device import world
 from ..runtime.errors import PrivlensError
 from ..runtime.files import atomic, digest, digest_path, read_json, remove, write_json
 from ..runtime.launcher import launch
+from ..runtime.watching import stop_file
 from .folder import Stage, stage_key
 from .jobs import Job
 from .measuring import Log
@@ -66,7 +67,9 @@ def _do(job: Job, key: str, out: Path, models: Mapping[str, ModelSource]) -> Non
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint, exact = folder / "checkpoint.safetensors", digest([key, [sources[name].digest for name in parents]])
     options: dict[str, Any] = {"checkpoint": checkpoint, "key": exact, "stage": phase.name, "objective": taught}
-    model, state = train(model, pieces, examples, dev, settings, label=f"{label}: training", **options)
+    model, state = train(
+        model, pieces, examples, dev, settings, label=f"{label}: training", stop=stop_file(out), **options
+    )
     if world().rank == 0:
         ledger, start = job.earlier | state.ledger, parents.get(phase.start, {})
         for parent in parents.values():

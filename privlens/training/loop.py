@@ -25,6 +25,7 @@ from ..runtime.errors import PrivlensError
 from ..runtime.progress import note, progress
 from ..runtime.randomness import seeded, torch_seed
 from ..runtime.settings import Count, Positive, Seed, Settings
+from ..runtime.watching import LiveCurve, stopped
 from .batches import Batch
 from .checkpoints import Learners, State, load_checkpoint, save_checkpoint
 from .examples import Example
@@ -129,8 +130,12 @@ def train(
     label: str = "Training",
     stage: str = "training",
     objective: Objective | None = None,
+    stop: Path | None = None,
 ) -> tuple[Any, State]:
-    """Train `model`, or go on from the checkpoint with this `key`. `objective` stands in for that of the settings."""
+    """Train `model`, or go on from the checkpoint with this `key`. `objective` stands in for that of the settings.
+
+    Once the file `stop` exists, it saves a checkpoint and raises an error.
+    """
     task, sampler = build_objective(settings.objective), build_sampler(settings.sampler)
     objective, rule = objective or task, build_gradient_rule(settings.gradient_rule)
     with torch.random.fork_rng([device()] if device().type == "cuda" else []), torch.enable_grad():
@@ -153,7 +158,7 @@ def train(
             bar.status = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in found.items())
 
         with progress(label, settings.steps, " steps", start) as bar:
-            losses: list[float] = []
+            losses, live = list[float](), LiveCurve(checkpoint.parent, settings.steps, start)
             if not start:
                 watch(0, losses)
             for step, draw in zip(range(start + 1, settings.steps + 1), draws, strict=False):
@@ -171,13 +176,20 @@ def train(
                 optimizer.step()
                 apply_masks(trainable(model))
                 seconds, read = seconds + time.perf_counter() - began, read + sum(len(ids) for ids, _ in batch)
-                if step % settings.eval_every == 0 or step == settings.steps:
+                if due := step % settings.eval_every == 0 or step == settings.steps:
                     watch(step, losses)
                     losses = []
-                    if world().rank == 0 and step < settings.steps:
+                asked = step < settings.steps and stop is not None and world().any(stop.exists())
+                if world().rank == 0 and step < settings.steps:
+                    live.update(step, [loss] if batch else [], curve, now=asked)
+                    if due or asked:
                         save_checkpoint(checkpoint, key, learners, State(step, curve, ledger, seconds, read))
+                if asked:
+                    world().wait()
+                    raise stopped(f"after step {step} of {label.removesuffix(': training')}")
                 bar.advance()
     model.zero_grad()
+    live.file.unlink(missing_ok=True)
     return (adapted.merge_and_unload() if adapted else model).eval(), State(
         settings.steps, curve, ledger, seconds, read
     )

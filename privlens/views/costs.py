@@ -6,12 +6,11 @@
 __all__ = ['cost_measures', 'costs', 'recalls']
 
 # %% ../../nbs/api/views/costs.ipynb #eaf9dd4e
-from typing import Any
-
 import pandas as pd
 
 from ..study.results import Results
-from .theme import add_trace, arm_styles, cell, error_bars, panels, plain
+from .sheet import Sheet
+from .theme import arm_styles, error_bars, panels, plain
 
 # %% ../../nbs/api/views/costs.ipynb #c2784d87
 _COSTS = {
@@ -27,46 +26,32 @@ def cost_measures(table: pd.DataFrame) -> list[str]:
     return [measure for measure in _COSTS if measure in present] if present & _UTILITIES.keys() else []
 
 
-def costs(results: Results) -> Any:
+def costs(results: Results) -> Sheet:
     """Accuracy, or perplexity, against size and against latency."""
     table, measures = results.table, cost_measures(results.table)
     utility = next(measure for measure in _UTILITIES if (table.measure == measure).any())
-    figure = panels([""] * len(measures), len(measures), 360)
-    for number, measure in enumerate(measures):
-        (title, scale), place = _COSTS[measure], cell(number, len(measures))
+    sheet = panels([""] * len(measures), len(measures), 360)
+    for panel, measure in enumerate(measures):
+        title, scale = _COSTS[measure]
         for arm, style in arm_styles(results.guarantees).items():
             cost, score = (table[(table.arm == arm) & (table.measure == name)] for name in (measure, utility))
             if len(cost) and len(score):
-                colour = style["line"]["color"]
-                bars = {"error_y": error_bars(score, colour), "error_x": error_bars(cost, colour)}
                 points = {"x": (cost.value * scale).tolist(), "y": score.value.tolist(), "mode": "markers"}
-                add_trace(figure, style, place, **points, **bars)
-        figure.update_xaxes(title_text=title, **place)
-    return figure.update_yaxes(title_text=_UTILITIES[utility])
+                sheet.add(panel, **style, **points, error_y=error_bars(score, style), error_x=error_bars(cost, style))
+        sheet.axis("x", title, panel)
+    return sheet.axis("y", _UTILITIES[utility])
 
 
-def recalls(results: Results) -> Any:
+def recalls(results: Results) -> Sheet:
     """Each label's recall, commonest label first."""
     table = results.table[results.table.measure.str.startswith("recall.")]
     sizes = table.drop_duplicates("measure").sort_values("n", ascending=False, kind="stable")
-    labels, arms = sizes.measure.tolist(), table.arm.unique().tolist()
-    figure = panels([""], 1)
+    labels, arms, sheet = sizes.measure.tolist(), table.arm.unique().tolist(), panels([""], 1)
     for arm, style in arm_styles(results.guarantees).items():
         if len(rows := table[table.arm == arm]):
             places = [labels.index(label) + 0.6 * ((arms.index(arm) + 0.5) / len(arms) - 0.5) for label in rows.measure]
-            bars = error_bars(rows, style["line"]["color"])
-            add_trace(
-                figure,
-                style,
-                cell(0, 1),
-                x=places,
-                y=rows.value.tolist(),
-                error_y=bars,
-                mode="markers",
-                hoverinfo="y+name",
-            )
+            points = {"x": places, "y": rows.value.tolist(), "mode": "markers", "hoverinfo": "y+name"}
+            sheet.add(0, **style, **points, error_y=error_bars(rows, style))
     names = [f"{plain(label.removeprefix('recall.'))} ({n:,})" for label, n in zip(labels, sizes.n, strict=True)]
-    figure.update_xaxes(
-        title_text="Label (held-out records)", tickvals=list(range(len(labels))), ticktext=names, showgrid=False
-    )
-    return figure.update_yaxes(title_text="Recall")
+    sheet.axis("x", "Label (held-out records)", tickvals=list(range(len(labels))), ticktext=names, showgrid=False)
+    return sheet.axis("y", "Recall")

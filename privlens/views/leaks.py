@@ -8,108 +8,81 @@ __all__ = ['by_repetitions', 'side_by_side', 'leakage', 'available']
 # %% ../../nbs/api/views/leaks.ipynb #c4694ae7
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
 from ..study.matching import leak_curves
 from ..study.results import Results
-from .theme import LOG_AXIS, add_trace, arm_styles, cell, error_bars, panels, plain
+from .sheet import Sheet
+from .theme import LOG_AXIS, arm_styles, error_bars, measure_title, panels, plain
 
 # %% ../../nbs/api/views/leaks.ipynb #67b6f880
-_LEAKS = {
-    "exposure": "Exposure (bits)",
-    "tab": "Share rebuilt by the tab attack",
-    "membership.loss.auc": "Membership AUC",
-}
-_GUIDE = {"color": "#999999", "dash": "dot", "width": 1}
-
-
-def by_repetitions(results: Results, measure: str) -> Any:
+def by_repetitions(results: Results, measure: str) -> Sheet:
     """Exposure or the tab attack's success against how often a canary was inserted."""
-    table, figure = results.table[results.table.measure.str.match(rf"{measure}\.x\d")], panels([""], 1, 380)
+    table, sheet = results.table[results.table.measure.str.match(rf"{measure}\.x\d")], panels([""], 1, 380)
     counts, arms = sorted(table.repetitions.unique()), table.arm.unique().tolist()
     for arm, style in arm_styles(results.guarantees).items():
         if len(rows := table[table.arm == arm]):
             places = [counts.index(n) + 0.3 * ((arms.index(arm) + 0.5) / len(arms) - 0.5) for n in rows.repetitions]
-            bars = error_bars(rows, style["line"]["color"])
-            add_trace(figure, style, cell(0, 1), x=places, y=rows.value.tolist(), error_y=bars, hoverinfo="y+name")
+            sheet.add(0, **style, x=places, y=rows.value.tolist(), error_y=error_bars(rows, style), hoverinfo="y+name")
     if measure == "exposure":
-        figure.add_hline(
-            table.ceiling.max(), line=_GUIDE, annotation={"text": "the most it can be"}, annotation_position="top left"
-        )
-    ticks = {
-        "tickvals": list(range(len(counts))),
-        "ticktext": [f"{n:.0f}" if n else "never (controls)" for n in counts],
-    }
-    return figure.update_xaxes(title_text="Times inserted", **ticks).update_yaxes(
-        title_text=_LEAKS[measure], rangemode="tozero"
-    )
+        sheet.rule(0, "y", table.ceiling.max())
+        sheet.label(0, "the most it can be", x=0, xanchor="left", y=table.ceiling.max(), yref="y")
+    names = [f"{n:.0f}" if n else "never (controls)" for n in counts]
+    sheet.axis("x", "Times inserted", tickvals=list(range(len(counts))), ticktext=names)
+    return sheet.axis("y", measure_title(measure), rangemode="tozero")
 
 
-def side_by_side(results: Results, titles: Mapping[str, str]) -> Any:
+def side_by_side(results: Results, titles: Mapping[str, str]) -> Sheet:
     """A panel for each measure in `titles`, with a row for each arm, the floor, and any claimed ε."""
-    table, styles = results.table, arm_styles(results.guarantees)
-    measures = [measure for measure in titles if (table.measure == measure).any()]
-    arms, columns = (
-        [arm for arm in styles if arm in set(table.arm[table.measure.isin(measures)])],
-        min(3, len(measures)),
-    )
-    figure = panels([""] * len(measures), columns, 70 + 26 * len(arms), shared_yaxes=True, horizontal_spacing=0.04)
-    for number, measure in enumerate(measures):
-        found, place = table[table.measure == measure], cell(number, columns)
-        for arm, rows in found.groupby("arm", sort=False):
-            style, at = styles[str(arm)], {"y": [arms.index(str(arm))], "mode": "markers", "showlegend": False}
-            bars = error_bars(rows, style["line"]["color"])
-            figure.add_scatter(**style, x=rows.value.tolist(), error_x=bars, hoverinfo="x+name", **at, **place)
+    table, styles = results.table[results.table.measure.isin(titles)], arm_styles(results.guarantees)
+    measures, arms = [measure for measure in titles if measure in set(table.measure)], table.arm.unique().tolist()
+    columns = min(3, len(measures))
+    sheet = panels([""] * len(measures), columns, 70 + 26 * len(arms), across=0.04, between=75)
+    for panel, measure in enumerate(measures):
+        found = table[table.measure == measure]
+        for row in found[["arm", "value", "low", "high"]].to_dict("records"):
+            style, point = styles[row["arm"]], {"x": [row["value"]], "y": [arms.index(row["arm"])], "mode": "markers"}
+            bars = error_bars({name: [value] for name, value in row.items()}, style)
+            sheet.add(panel, **style, **point, error_x=bars, hoverinfo="x+name", showlegend=False)
         if "claimed" in found and len(claims := found.dropna(subset="claimed")):
-            look = {
-                "name": "claimed ε",
-                "legendgroup": "claimed",
-                "marker": {"symbol": "line-ns-open", "color": "#111111", "size": 14},
-            }
-            add_trace(
-                figure,
-                look,
-                place,
-                x=claims.claimed.tolist(),
-                y=[arms.index(arm) for arm in claims.arm],
-                mode="markers",
-            )
+            look = {"name": "claimed ε", "marker": {"symbol": "line-ns-open", "color": "#111111", "size": 14}}
+            point = {"x": claims.claimed.tolist(), "y": [arms.index(arm) for arm in claims.arm], "mode": "markers"}
+            sheet.add(panel, **look, **point, legendgroup="claimed")
         if found.floor.notna().any():
-            figure.add_vline(found.floor.mean(), line=_GUIDE, **place)
-        figure.update_xaxes(title_text=plain(titles[measure]), **place)
-    ticks = {"tickvals": list(range(len(arms))), "ticktext": [plain(arm) for arm in arms]}
-    return figure.update_yaxes(**ticks, range=[len(arms) - 0.5, -0.5]).update_layout(margin_t=30, showlegend=True)
+            sheet.rule(panel, "x", found.floor.mean())
+        sheet.axis("x", plain(titles[measure]), panel).axis("y", None, panel, showticklabels=panel % columns == 0)
+    names = [plain(arm) for arm in arms]
+    sheet.axis("y", tickvals=list(range(len(arms))), ticktext=names, range=[len(arms) - 0.5, -0.5])
+    return sheet.update(margin={"t": 30}, showlegend=True)
 
 
 def _leaks(table: pd.DataFrame) -> list[str]:
-    return [measure for measure in _LEAKS if {measure, "perplexity"} <= set(table.measure)]
+    present = set(table.measure)
+    return [measure for measure in ("exposure", "tab", "membership.loss.auc") if {measure, "perplexity"} <= present]
 
 
-def leakage(results: Results) -> Any:
+def leakage(results: Results) -> Sheet:
     """Each leak against perplexity. A line joins the strengths of one protection."""
     table, measures, styles = results.table, _leaks(results.table), arm_styles(results.guarantees)
-    figure = panels([""] * len(measures), len(measures), 400)
+    sheet, line = panels([""] * len(measures), len(measures), 400), {"color": "#cccccc", "width": 1}
     perplexity = table[table.measure == "perplexity"].set_index("arm").value
-    for number, measure in enumerate(measures):
-        place, line = cell(number, len(measures)), {"color": "#bbbbbb", "width": 1}
+    for panel, measure in enumerate(measures):
         for curve in leak_curves(table, results._run["arms"], measure).values():
-            points = {"x": curve.perplexity.tolist(), "y": curve.value.tolist(), "mode": "lines", "line": line}
-            figure.add_scatter(**points, showlegend=False, hoverinfo="skip", **place)
-        for arm, rows in table[(table.measure == measure) & table.arm.isin(perplexity.index)].groupby(
-            "arm", sort=False
-        ):
-            style = styles[str(arm)]
-            points = {"x": [perplexity[str(arm)]], "y": rows.value.tolist(), "mode": "markers"}
-            add_trace(figure, style, place, **points, error_y=error_bars(rows, style["line"]["color"]))
-        figure.update_yaxes(title_text=_LEAKS[measure], **place)
-    return figure.update_xaxes(title_text="Held-out perplexity", **LOG_AXIS)
+            sheet.add(
+                panel, x=curve.perplexity.tolist(), y=curve.value.tolist(), mode="lines", line=line, hoverinfo="skip"
+            )
+        found = table[(table.measure == measure) & table.arm.isin(perplexity.index)]
+        for arm, rows in found.groupby("arm", sort=False):
+            style, point = styles[str(arm)], {"x": [perplexity[str(arm)]], "y": rows.value.tolist(), "mode": "markers"}
+            sheet.add(panel, **style, **point, error_y=error_bars(rows, style))
+        sheet.axis("y", measure_title(measure), panel)
+    return sheet.axis("x", "Held-out perplexity", **LOG_AXIS)
 
 # %% ../../nbs/api/views/leaks.ipynb #66a73943
-def available(results: Results) -> dict[str, Callable[[], Any]]:
+def available(results: Results) -> dict[str, Callable[[], Sheet]]:
     """The figures of audits that this run has data for, by name."""
-    table, present, figures = results.table, set(results.table.measure), dict[str, Callable[[], Any]]()
+    table, present, figures = results.table, set(results.table.measure), dict[str, Callable[[], Sheet]]()
     loss = "Fall in accuracy" if "accuracy" in present else "Rise in perplexity" if "perplexity" in present else "Loss"
     sizes = {f"subgroup.{name}": f"{loss}: authors with {name} text" for name in ("little", "much")}
     values = {m: f"{loss}: {m.split('.', 2)[2]}" for m in sorted(present) if m.startswith("subgroup.attribute.")}

@@ -1,0 +1,1 @@
+"""The tours for JupyterLab, shipped as notebooks."""

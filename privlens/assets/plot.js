@@ -1,0 +1,38 @@
+// The browser's half of the widget Plot.
+async function load(model) {
+  const script = await model.widget_manager.get_model(model.get("script").replace("IPY_MODEL_", ""));
+  const hidden = "const define = undefined, module = undefined;\n";
+  const url = URL.createObjectURL(new Blob([hidden, script.get("source")], { type: "text/javascript" }));
+  await import(url);
+  URL.revokeObjectURL(url);
+}
+
+async function render({ model, el }) {
+  const plot = el.appendChild(document.createElement("div"));
+  el.classList.add("privlens-plot");
+  try {
+    await (globalThis.privlensLoaded ??= load(model));
+  } catch (error) {
+    delete globalThis.privlensLoaded;
+    plot.textContent = `plotly could not be loaded: ${error}. Run this cell again.`;
+    return;
+  }
+  const clicked = ({ points: [point] }) => point.data.meta && model.send({ arm: point.data.meta, data: point.customdata });
+
+  async function draw() {
+    const json = model.get("json");
+    plot.hidden = !json;
+    await globalThis.privlensDraw(plot, json && JSON.parse(json));
+    plot.removeAllListeners?.("plotly_click");
+    plot.on?.("plotly_click", clicked);
+  }
+
+  model.on("change:json", draw);
+  await draw();
+  return () => {
+    model.off("change:json", draw);
+    globalThis.privlensDraw(plot, null);
+  };
+}
+
+export default { render };

@@ -1,0 +1,24 @@
+"""Run the recipes whose results come with privlens, in runs/, and copy their tables into the package."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from privlens.runtime.files import read_json, write_json
+from privlens.study.running import run_recipe
+from privlens.study.stored import STORED
+
+ROOT = Path(__file__).parents[1]
+
+
+def store(name, folder):
+    target = ROOT / "privlens" / "stored" / name
+    target.mkdir(parents=True, exist_ok=True)
+    for file in ("results.csv", "curves.csv", "details.json"):
+        shutil.copyfile(folder / file, target / file)
+    write_json(target / "run.json", read_json(folder / "run.json") | {"stored": STORED[name]})
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or STORED:
+        store(name, run_recipe(STORED[name], {}, ROOT / "runs" / name).folder)
