@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import TINY_BERT
+from scipy import stats
 from sklearn import metrics
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -18,6 +19,7 @@ from privlens.audits.scoring import encode, score
 from privlens.data.splits import split_corpus, with_known
 from privlens.lenses.subject import Subject
 from privlens.models.loading import find_model, save_model
+from privlens.study.leaks import summarize_leaks
 from privlens.study.matching import leak_curves, matched
 from privlens.training import private_gradient
 
@@ -179,7 +181,8 @@ def test_the_audits_see_a_leak_without_protection_and_none_under_dp(results):
     assert plain.low["membership.loss.auc"] > 0.7 and plain.value["audited_epsilon"] > 1
     assert plain.low["author.accuracy"] > 2 * plain.floor["author.accuracy"] and plain.value["attribute.accuracy"] > 0.6
     assert (
-        private.value["exposure"] < 4
+        private.value["exposure.x1"] < 4
+        and private.value["exposure"] < 0.6 * plain.value["exposure"]  # 50 copies are more than a record
         and private.value["tab"] == 0
         and abs(private.value["membership.loss.auc"] - 0.5) < 0.12
     )
@@ -245,6 +248,37 @@ def test_alone_the_audits_give_a_studys_figures_and_scikit_learns(results, corpu
     assert figures(alone, "private").value["subgroup.much"] == pytest.approx(
         math.exp((most.more / most["count"]).mean()) - 1, abs=1e-4
     )
+    least = rise.head(-(-len(rise) // 3))
+    welch = stats.ttest_ind(least.more / least["count"], most.more / most["count"], equal_var=False)
+    gap = figures(alone, "private").loc["subgroup.gap"]
+    assert [gap.low, gap.high] == pytest.approx(np.expm1(welch.confidence_interval()), abs=1e-3)
+
+
+def test_other_canaries_than_a_twins_are_refused_and_more_controls_are_not(results, tmp_path):
+    model = results.folder / "arms/baseline/model"
+    with pytest.raises(PrivlensError, match="trained with other canaries"):
+        audit(model, canaries=CANARIES.model_copy(update={"seed": 1}), measures="exposure", out=tmp_path)
+    fewer = audit(model, canaries=CANARIES.model_copy(update={"controls": 3}), measures="exposure", out=tmp_path)
+    assert figures(fewer, "baseline").value["exposure"] == pytest.approx(figures(results, "baseline").value["exposure"])
+
+
+def test_coin_flips_do_not_crowd_real_users_out_of_a_batch(corpus):
+    def rate(**audits):
+        arms = {"a": DPSGD(noise_multiplier=1, unit="user", batch_size=5)}
+        claim = Study(corpus, model=LSTM, task="causal-lm", arms=arms, held_out=0.25, **audits).guarantees["a"]
+        return claim.parameters["batch_size"] / claim.parameters["units"]
+
+    assert rate(measures="audited_epsilon") == pytest.approx(rate(measures="perplexity"), abs=0.005)
+
+
+def test_the_summary_gives_the_strongest_attack_and_what_the_others_leave_open():
+    rows = [("a", "loss", 0.5), ("a", "zlib", 0.7), ("b", "loss", 0.52), ("b", "zlib", 0.5)]
+    table = pd.DataFrame(
+        {"arm": arm, "measure": f"membership.{score}.auc", "value": x, "low": x - 0.04, "high": x + 0.04, "floor": 0.5}
+        for arm, score, x in rows
+    )
+    (sentence,) = summarize_leaks(table, {})
+    assert "0.700 for a (by zlib)" in sentence and "up to 0.560" in sentence
 
 
 def test_twins_are_marked_and_the_report_draws_every_audit_without_text(results, page, tmp_path):
@@ -260,6 +294,7 @@ def test_twins_are_marked_and_the_report_draws_every_audit_without_text(results,
     )
     assert not any("." in title for title in titles) and "quxley" not in page.content()
     assert "quxley" not in (results.folder / "details.json").read_text() + (results.folder / "results.csv").read_text()
+    assert "subgroup.attribute.2" in set(results.table.measure) and "young" not in results.table.to_csv()
     line = next(trace for trace in results.plot("exposure").data if trace.name == "baseline")
     assert list(line.y) == figures(results, "baseline").value[["exposure.x0", "exposure.x1", "exposure.x50"]].tolist()
 
@@ -273,7 +308,7 @@ def test_dp_sgd_with_its_noise_turned_off_is_caught(unit, toy_model, tmp_path, m
         "controls": [],
         "steps": 80,
         "held_out": 0.3,
-        "batch_size": 60,
+        "batch_size": {"record": 60, "user": 10}[unit],
         "learning_rate": 0.01,
         "dropout": 0,
     }
@@ -288,7 +323,7 @@ def test_dp_sgd_with_its_noise_turned_off_is_caught(unit, toy_model, tmp_path, m
     monkeypatch.setattr(private_gradient, "_draw_noise", lambda gradient, *_: gradient.zero_())
     broken = study.run(tmp_path / "broken")
     assert figures(broken, "a").value["audited_epsilon"] > 1 and "contradicts the guarantee of a" in broken.summary[0]
-    assert {"membership.loss.auc", "membership.user.loss.auc"} <= set(broken.table.measure)
+    assert "membership.loss.auc" in set(broken.table.measure)
     monkeypatch.undo()
     assert not any("contradicts" in sentence for sentence in study.run(tmp_path / "sound").summary)
 

@@ -18,6 +18,7 @@ from ..data.corpus import Corpus
 from ..lenses.intervals import Array, ratio
 from ..lenses.lens import Lens, Row
 from ..lenses.subject import Subject
+from ..privacy.guarantee import Guarantee
 from ..runtime.randomness import seeded
 from ..runtime.settings import Count
 from ..training.classification import Classification
@@ -66,7 +67,16 @@ class CanaryAudit(Audit):
 
     def unfit(self, subject: Subject) -> str | None:
         """It needs a language model."""
-        return None if subject.head in ("MaskedLM", "CausalLM") else "the model has no language-model head"
+        fits = subject.head in ("MaskedLM", "CausalLM")
+        return self.other_canaries(subject) if fits else "the model has no language-model head"
+
+    def other_canaries(self, subject: Subject) -> str | None:
+        """Looking for the wrong canaries would find no leak, so a twin's guarantee is asked which it holds."""
+        file = subject.source.folder / "guarantee.json"
+        planted = Guarantee.load(file).parameters.get("canaries") if file.is_file() else None
+        if planted in (None, self.canaries.digest):
+            return None
+        return "the model was trained with other canaries; give the settings of its study, seed included"
 
     def by_repetitions(self, measure: str, values: Sequence[float], **columns: Any) -> list[Row]:
         """The mean of the canaries' `values` at each number of repetitions. The plain name is the largest number's."""

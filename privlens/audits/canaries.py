@@ -19,6 +19,7 @@ from pydantic import Field, model_validator
 from ..data.corpus import Corpus, load_corpus
 from ..data.sample import public_corpus
 from ..data.words import split_words
+from ..runtime.files import digest
 from ..runtime.randomness import seeded
 from ..runtime.settings import Seed, Settings
 
@@ -86,10 +87,14 @@ class Canaries(Settings):
 
     def secrets(self) -> list[Canary]:
         """The inserted canaries, then the controls."""
-        rng, public = seeded(self.seed, "canaries"), _public_words()
-        counts = [times for times in sorted(set(self.repetitions)) for _ in range(self.count)] + [0] * self.controls
+        sizes, public = {**dict.fromkeys(sorted(self.repetitions), self.count), 0: self.controls}, _public_words()
         kinds, found = {"digit": tuple("0123456789"), "word": tuple(dict.fromkeys(self.words or public))}, []
-        for times, tag in zip(counts, rng.choice(len(public) ** 2, len(counts), replace=False), strict=True):
+        tags: set[int] = set()
+        for times, number in ((times, number) for times, size in sizes.items() for number in range(size)):
+            rng = seeded(self.seed, "canary", times, number)  # its own, so that more controls change no other
+            while (tag := int(rng.integers(len(public) ** 2))) in tags:
+                continue
+            tags.add(tag)
             choices: list[tuple[str, ...]] = []
             parts = [*_SLOT.split(self.template), None, None]
             for text, kind, number in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
@@ -106,6 +111,12 @@ class Canaries(Settings):
         rng, public = seeded(self.seed, "coins"), _public_words()
         texts = (" ".join(public[i] for i in rng.integers(len(public), size=8)) for _ in range(self.coin_flips))
         return [Coin(text, int(rng.integers(2**31)), bool(rng.integers(2))) for text in texts]
+
+    @property
+    def digest(self) -> str:
+        """A hash of what is inserted, which a twin's guarantee records. The controls are no part of it."""
+        inserted = self.model_copy(update={"controls": 0}).secrets()
+        return digest([[(one.words, one.repetitions) for one in inserted], self.coins()])[:16]
 
     def insert(self, corpus: Any, *, labels: Collection[str] = ()) -> Corpus:
         """`corpus` with the canaries' records at its end. If it is to train a classifier, give that one's `labels`."""

@@ -82,7 +82,8 @@ class Membership(RecordAudit):
         for name in inside:
             members, others = (values[name][~np.isnan(values[name])] for values in (inside, outside))
             yield from _rows(f"membership.{name}", members, others) if len(members) and len(others) else ()
-        if not (splits.train.users and splits.test.users):
+        chosen_by_hand = splits.dev is splits.test and splits.known is not splits.test  # a study's `evaluation`
+        if chosen_by_hand or not (splits.train.users and splits.test.users):
             return
         trained, held = (
             set(splits.train.users),
@@ -91,7 +92,7 @@ class Membership(RecordAudit):
         strangers = [
             part.select([n for n, user in enumerate(part.users or ()) if user not in trained]) for part in held
         ]
-        if min(len(trained), sum(len(set(part.users or ())) for part in strangers)) >= 2:
+        if min(len(trained), sum(len(set(part.users or ())) for part in strangers)) >= 10:
             inside_users, *rest = (self._by_user(subject, part) for part in (splits.train, *strangers) if part)
             for name in inside:
                 yield from _rows(

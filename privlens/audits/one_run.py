@@ -69,7 +69,7 @@ class OneRun(RecordAudit, CanaryAudit):
             return "it needs canaries with at least 8 coin_flips, and as many as its guesses"
         if (claim := _claim(subject)) and claim.kind != "dp-sgd":
             return "an audited ε cannot be set beside a word mechanism's"
-        return RecordAudit.unfit(self, subject)
+        return RecordAudit.unfit(self, subject) or self.other_canaries(subject)
 
     def measure(self, subject: Subject) -> Iterator[Row]:
         """One row; `n` is the number of guesses, and `ceiling` the ε if all were right."""

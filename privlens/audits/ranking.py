@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..models.lstm import CACHE
+
 # %% ../../nbs/api/audits/ranking.ipynb #5a2e1434
 class _Prefixes(NamedTuple):
     cache: Any
@@ -21,8 +23,8 @@ class _Prefixes(NamedTuple):
 
 
 def _run(model: Any, ids: Tensor, cache: Any) -> tuple[Any, Tensor]:
-    output = model(input_ids=ids, past_key_values=cache, use_cache=True)
-    return output.past_key_values, output.logits.log_softmax(2)
+    output = model(input_ids=ids, use_cache=True, **{CACHE: cache})
+    return output[CACHE], output.logits.log_softmax(2)
 
 
 def _grow(model: Any, at: _Prefixes, choices: Tensor, bound: float, last: bool) -> Iterator[_Prefixes]:

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
+from scipy import stats
 
 from .audit import RecordAudit, numbered, sample_each
 from ..data.corpus import Corpus
-from ..lenses.intervals import Array, interval, resampled_sums
+from ..lenses.intervals import Array
 from ..lenses.lens import Row
 from ..lenses.subject import Subject
 from ..runtime.settings import Count
@@ -26,6 +27,7 @@ class Subgroups(RecordAudit):
     uses_reference: ClassVar[bool] = True
     needs_known: ClassVar[bool] = True
     records_per_user: Count = 50
+    show_values: bool = False
 
     def _authors(self, subject: Subject) -> set[str]:
         splits = subject.material.splits
@@ -50,10 +52,17 @@ class Subgroups(RecordAudit):
             found: Array = (sums[0] - sums[1]) / np.bincount(units, list(map(len, each)))
         return found
 
-    def _row(self, subject: Subject, lost: Array, flip: bool = False) -> Row:
-        then = (lambda x: x) if subject.head == "SequenceClassification" else np.expm1
-        draws = resampled_sums(lost) / len(lost)
-        return {"n": len(lost), **interval(then(lost.mean()), then(draws[::-1] if flip else draws))}
+    def _row(self, subject: Subject, lost: Array, less: Array | None = None) -> Row:
+        """The mean of `lost`, less that of `less`, with a 95% interval."""
+        groups = [lost] if less is None else [lost, -less]
+        value, sizes = sum(group.mean() for group in groups), np.array([len(group) for group in groups])
+        variances = np.array([group.var(ddof=1) if len(group) > 1 else np.nan for group in groups]) / sizes
+        reach = total = variances.sum()
+        if total > 0:
+            reach = stats.t.ppf(0.975, total**2 / (variances**2 / (sizes - 1)).sum()) * np.sqrt(total)
+        ends = np.array([value, value - reach, value + reach])
+        ends = ends if subject.head == "SequenceClassification" else np.expm1(ends)
+        return {"n": sizes.sum(), **dict(zip(("value", "low", "high"), ends, strict=True))}
 
     def measure(self, subject: Subject) -> Iterator[Row]:
         """`n` is the number of authors, or of records."""
@@ -70,19 +79,21 @@ class Subgroups(RecordAudit):
                 np.array([words[u] for u in sorted(authors)]),
             )
             order = [n for n in sizes.argsort(kind="stable") if not np.isnan(lost[n])]
-            rows = {}
-            for name, part in zip(("little", "some", "much"), np.array_split(order, 3), strict=True):
-                rows[name] = self._row(
-                    subject, lost[part], flip=name == "much"
-                )  # so that the gap's two sides vary apart
-                detail = {"words": sizes[part].tolist(), "lost": lost[part].tolist()}
-                yield {"measure": f"subgroup.{name}", "words": np.median(sizes[part]), "detail": detail, **rows[name]}
-            value, draws = (np.subtract(rows["little"][field], rows["much"][field]) for field in ("value", "draws"))
-            yield {"measure": "subgroup.gap", "n": len(order), "floor": 0, **interval(float(value), draws)}
+            parts = dict(zip(("little", "some", "much"), np.array_split(np.array(order, int), 3), strict=True))
+            for name, part in parts.items() if len(order) >= 6 else ():
+                row = {"measure": f"subgroup.{name}", "words": np.median(sizes[part]), **self._row(subject, lost[part])}
+                yield row | {"detail": {"words": sizes[part].tolist(), "lost": lost[part].tolist()}}
+            if len(order) >= 6:
+                gap = self._row(subject, lost[parts["little"]], lost[parts["much"]])
+                yield {"measure": "subgroup.gap", "floor": 0, **gap}
         test = splits.test
-        for group, _ in sorted(Counter(filter(None, test.attributes or ())).most_common(20)):
+        common = sorted(group for group, _ in Counter(filter(None, test.attributes or ())).most_common(20))
+        for number, group in enumerate(common, 1):
             own = test.select([n for n, value in enumerate(test.attributes or ()) if value == group])
             own = sample_each(own, own.users or [0] * len(own), self.records_per_user if own.users else 1000)
             lost = self._lost(subject, own, numbered(own.users or range(len(own))))
             if len(lost := lost[~np.isnan(lost)]) > 1:
-                yield {"measure": f"subgroup.attribute.{group}", **self._row(subject, lost)}
+                yield {
+                    "measure": f"subgroup.attribute.{group if self.show_values else number}",
+                    **self._row(subject, lost),
+                }

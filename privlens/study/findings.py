@@ -96,7 +96,7 @@ def _listed(parts: list[str]) -> str:
 def _verdict(rows: list[Any], reseeded: Any) -> str:
     found = {row.arm: exceeds_seed_gap(row, reseeded) for row in rows}
     if None in found.values():
-        return "Without a baseline, a reseeded arm and intervals, this cannot be set against the gap between seeds."
+        return "The gap between seeds is unknown: it needs the controls baseline and reseeded, and intervals."
     beyond, within = ([arm for arm, exceeds in found.items() if exceeds == wanted] for wanted in (True, False))
     if not within:
         return f"{'Every one of these changes' if len(rows) > 1 else 'That change'} exceeds the gap between seeds."

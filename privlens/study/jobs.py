@@ -13,6 +13,7 @@ from typing import Annotated, Any, cast
 
 from pydantic import Field
 
+from ..audits.canaries import Canaries
 from ..compression.phases import Phase
 from ..data.corpus import Corpus
 from ..data.words import split_words
@@ -70,22 +71,22 @@ class Job(Settings):
 _ROLES = {"model": "the starting model", "student": "the student's starting model", "teacher": "the teacher"}
 
 
-def _twin(guarantee: Guarantee) -> Guarantee:
+def _twin(guarantee: Guarantee, canaries: Canaries) -> Guarantee:
     mark = "It is an audit's twin: canaries were added to the training text, so it is not for release."
     limits = ["Which author each canary was given to, which depends on the list of users."] * guarantee.formal
     marked = guarantee.model_copy(update={"statement": f"{guarantee.statement} {mark}"})
-    return marked.excluding(*limits, audit_twin=True)
+    return marked.excluding(*limits, audit_twin=True, canaries=canaries.digest)
 
 
 @dataclass(repr=False)
 class Planner:
-    """Turns arms into `jobs`. `train` holds the records to train on, with canaries if `twin`."""
+    """Turns arms into `jobs`. `train` holds the records to train on, with any `canaries` among them."""
 
     source: ModelSource
     task: Objective
     train: Corpus
     split: Split
-    twin: bool
+    canaries: Canaries | None
     schedule: Schedule
 
     def __post_init__(self) -> None:
@@ -133,6 +134,14 @@ class Planner:
             )
         self.models |= {other.digest: other for other in others.values()}
         return {"model": ours, **others}
+
+    def _batch_size(self, private: DPSGD | None) -> int:
+        """Each coin flip is a user. They come on top of a batch of users, so that a real one is drawn no less often."""
+        size = (private and private.batch_size) or self.schedule.batch_size
+        if not (private and private.unit == "user" and self.canaries):
+            return size
+        users, coins = private._units(self.train), sum(coin.inserted for coin in self.canaries.coins())
+        return min(round(size * users / (users - coins)), max(users, size))
 
     def _steps(self, private: DPSGD | None, batch_size: int) -> int:
         schedule, units = self.schedule, len(self.train)
@@ -185,7 +194,7 @@ class Planner:
 
     def _plan(self, arm: Arm) -> None:
         asked, compression = arm.private, arm.compression
-        sources, batch_size = self._sources(compression), (asked and asked.batch_size) or self.schedule.batch_size
+        sources, batch_size = self._sources(compression), self._batch_size(asked)
         steps, names = self._steps(asked, batch_size), {role: source.digest for role, source in sources.items()}
         phases = [Phase(name="training", steps=steps, start=names["model"])]
         phases = compression._phases(steps, names, self.source.config.num_hidden_layers) if compression else phases
@@ -237,7 +246,7 @@ class Planner:
                 earlier=spent,
                 planned=planned,
             )
-            job = job.model_copy(update={"guarantee": _twin(job.guarantee)}) if self.twin else job
+            job = job.model_copy(update={"guarantee": _twin(job.guarantee, self.canaries)}) if self.canaries else job
             job = self._teacher(job, shown) if phase.name == "teacher" else job
             self.jobs[job.place], places[phase.name] = job, job.place
         self.arms.append(arm)

@@ -21,11 +21,12 @@ def _each(rows: pd.DataFrame, form: str) -> str:
 def _audited(rows: pd.DataFrame) -> list[str]:
     broken = [
         f"The audit contradicts the guarantee of {row['arm']}: its ε is at least {row['value']:.2f}, and "
-        f"{row['claimed']:.2f} is claimed. Do not rely on that guarantee."
+        f"{row['claimed']:.2f} is claimed. A sound arm fails this way in at most 5% of runs. Do not rely on "
+        "that guarantee until a run with other canaries clears it."
         for row in rows.to_dict("records")
         if row["value"] > row["claimed"]
     ]
-    bounds = f"With 95% confidence, ε is at least {_each(rows, '.2f')}."
+    bounds = f"With 95% confidence for each arm, ε is at least {_each(rows, '.2f')}."
     return [*broken, f"{bounds} This audit can show {rows.ceiling.max():.2f} at most, and a low figure proves nothing."]
 
 
@@ -42,7 +43,47 @@ def _at_equal_perplexity(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[s
         for key, why in reasons.items()
         if (n := (pairs.lower == key).sum())
     ]
-    return [f"At equal perplexity, {'; '.join(parts)}."] if parts else []
+    return [f"At equal perplexity, read between the strengths that were run, {'; '.join(parts)}."] if parts else []
+
+
+def _strongest(table: pd.DataFrame, pattern: str) -> pd.DataFrame:
+    """Of the measures that match, each arm's row that lies furthest above chance."""
+    rows = table[table.measure.str.fullmatch(pattern)]
+    return rows.loc[rows.groupby("arm", sort=False).low.idxmax()] if len(rows) else rows
+
+
+def _attack(rows: pd.DataFrame, what: str, score: str, names: Mapping[str, str]) -> list[str]:
+    """Where an attack beats chance, and how much of a leak the other arms' intervals leave open."""
+    if rows.empty:
+        return []
+    clear, rest = rows[rows.low > rows.floor], rows[~(rows.low > rows.floor)]
+    found = [f"{row.value:.3f} for {row.arm}{names.get(str(row.measure), '')}" for row in clear.itertuples()]
+    parts = [f"reaches {', '.join(found)}"] * bool(found)
+    if len(rest):
+        others = "for the others" if found else "for any arm"
+        parts.append(f"cannot be told from chance {others}, where it may be up to {rest.high.max():.3f}")
+    return [f"{what}: the best attack's {score} {', and '.join(parts)}. Chance is {rows.floor.iloc[0]:.3f}."]
+
+
+def _attacks(table: pd.DataFrame) -> list[str]:
+    sentences, scores = [], {"loss": "loss", "reference": "loss against the start", "zlib": "zlib", "min_k": "Min-K%"}
+    for prefix, unit in (("membership", "record"), ("membership.user", "user")):
+        names = {f"{prefix}.{score}.auc": f" (by {title})" for score, title in scores.items()}
+        sentences += _attack(_strongest(table, "|".join(names)), f"Whether a {unit} was trained on", "AUC", names)
+    for name, what in (("author", "Who wrote a record"), ("attribute", "A record's attribute")):
+        names = {f"{name}.accuracy.mean": " (from the mean state)"}
+        sentences += _attack(_strongest(table, rf"{name}\.accuracy(\.mean)?"), what, "mean recall", names)
+    return sentences
+
+
+def _short_training(arms: Mapping[str, Any]) -> list[str]:
+    epochs = [n for arm in arms.values() if (n := arm.get("training", {}).get("epochs")) is not None and n < 1]
+    if not epochs:
+        return []
+    return [
+        f"{len(epochs)} of the {len(arms)} arms trained for less than an epoch, down to {min(epochs):.2g}. They read a "
+        "canary less often than it was inserted, and longer training may leak more."
+    ]
 
 
 def summarize_leaks(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
@@ -53,24 +94,17 @@ def summarize_leaks(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
             f"Canaries repeated {rows.repetitions.iloc[0]:.0f} times have an exposure of {_each(rows, '.1f')}. Those "
             f"never inserted have {rows.floor.mean():.1f}, and the most is {rows.ceiling.max():.1f} bits."
         )
+        sentences += _short_training(arms)
         sentences += _at_equal_perplexity(table, arms) if "perplexity" in of else []
     if (rows := of.get("tab")) is not None:
         hit = rows[rows.value > 0]
         rest = "" if len(hit) == len(rows) else ", and none for the others" if len(hit) else "none"
         sentences.append(f"Of the most repeated canaries, the tab attack rebuilds {_each(hit, '.0%')}{rest}.")
+    if (rows := of.get("tab.real")) is not None and len(hit := rows[rows.value > 0]):
+        sentences.append(f"Of the authors' least likely real sentences, it rebuilds {_each(hit, '.0%')}.")
     if (rows := of.get("audited_epsilon")) is not None:
         sentences += _audited(rows)
-    if (rows := of.get("membership.loss.auc")) is not None:
-        clear = rows[rows.low > 0.5]
-        found = f"with an AUC of {_each(clear, '.2f')}" if len(clear) else "no better than chance"
-        rest = ", and no better than chance for the others" if 0 < len(clear) < len(rows) else ""
-        sentences.append(f"A record's loss tells whether it was trained on {found}{rest}.")
-    for name in ("author", "attribute"):
-        if (rows := of.get(f"{name}.accuracy")) is not None:
-            sentences.append(
-                f"A fresh attacker reads the {name} with a mean recall of {_each(rows, '.3f')}; "
-                f"chance is {rows.floor.iloc[0]:.3f}."
-            )
+    sentences += _attacks(table)
     if (rows := of.get("subgroup.gap")) is not None and len(
         rows := rows[(rows.arm != rows.reference) & (rows.arm != "reseeded")]
     ):

@@ -28,7 +28,8 @@ def leak_curves(table: pd.DataFrame, arms: Mapping[str, Any], measure: str) -> d
     for name in points.index:
         protection, batch = arms[name]["protection"], arms[name].get("training", {}).get("batch", "")
         if "dp-sgd" in protection:
-            families.setdefault(f"{protection} by {'user' if batch.endswith('users') else 'record'}", []).append(name)
+            by_user = batch.endswith("users") or arms[name].get("unit") == "user"
+            families.setdefault(f"{protection} by {'user' if by_user else 'record'}", []).append(name)
         elif protection != "none":
             families.setdefault(protection, ["baseline"] if "baseline" in points.index else []).append(name)
     return {family: points.loc[names].sort_values("perplexity") for family, names in families.items()}
@@ -43,7 +44,8 @@ def matched(curves: Mapping[str, pd.DataFrame], perplexity: float | None = None)
             perplexity or (least if least == most else float(np.sqrt(least * most))),
             {"first": first, "second": second},
         )
-        if not least <= at <= most:
+        only_baseline = all(c.perplexity.get("baseline") == at for c in (one, other))
+        if only_baseline or not least <= at <= most:
             rows.append(row | {"lower": "no overlap"})
             continue
         a, b = (

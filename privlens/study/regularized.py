@@ -6,12 +6,14 @@
 __all__ = ['Regularized', 'Adversarial', 'Triplet']
 
 # %% ../../nbs/api/study/regularized.ipynb #0aae50c2
+import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from ..data.corpus import Corpus
 from ..privacy.guarantee import Guarantee, no_guarantee
-from ..runtime.errors import PrivlensError
+from ..runtime.errors import PrivlensError, warn
 from .protections import Protection
 from ..training.regularizers import AdversarialLoss, Regularizer, TripletLoss
 
@@ -58,6 +60,15 @@ class Triplet(Regularized, TripletLoss):
     def guarantee(self) -> Guarantee:
         """None."""
         return no_guarantee("a triplet regularizer may make leaks rarer, but bounds none.")
+
+    def _check_pairs(self, corpus: Corpus, batch_size: int) -> None:
+        counts = Counter(filter(None, (corpus.users if self.hide == "user" else corpus.attributes) or ()))
+        alike = sum(math.comb(count, 2) for count in counts.values()) / math.comb(len(corpus), 2)
+        if alike * math.comb(batch_size, 2) < 1:
+            warn(
+                f"Many batches of {batch_size} will hold no two records of one {self.hide}, and in those the triplet "
+                "regularizer does nothing. Raise batch_size, or use the adversarial one."
+            )
 
     def is_public(self) -> bool:
         """It reads only the text that it is handed, and whose that is."""

@@ -36,7 +36,7 @@ from .jobs import Planner, Schedule
 from .measuring import Log, check_measurable, measure_all, publish
 from .private import DPSGD
 from .privatized import PrivatizedWords
-from .regularized import Regularized
+from .regularized import Regularized, Triplet
 from .results import Results, describe_guarantee
 from .task import check_head, training_text, usable, with_labels
 from .training_stage import train_all
@@ -80,13 +80,14 @@ class Study:
 
     `corpus` is a `Corpus` or anything that `load_corpus` reads. `arms` maps names to protections, and `controls` are
     the unprotected arms beside them. `task` is "masked-lm", "causal-lm" or "classification", or a dict of that `name`
-    and its settings. With an `evaluation` corpus, all of `corpus` is trained on and nothing is held out.
+    and its settings. With an `evaluation` corpus, nothing of `corpus` is held out but what an audit needs.
 
     Training takes `steps` (200 by default) or `epochs`. `learning_rate` defaults to 0.064 / the model's width,
     `eval_every` (which also sets the checkpoints) to an eighth of the steps but at least 20, and `dropout` to the
     model's own. `freeze` is the last layer not to train, where 0 is the embeddings, and `lora` the rank of adapters.
-    With `show_text`, the report's example is a sentence of the corpus instead of a public one. `annotations` are for
-    the probes, as in `compare`. `canaries` are planted in every arm, by default if a measure needs them.
+    With `show_text`, the report's example is a sentence of the corpus instead of a public one, and subgroups have their
+    names. `annotations` are for the probes, as in `compare`. `canaries` are planted in every arm, by default if a
+    measure needs them.
     """
 
     def __init__(
@@ -124,14 +125,18 @@ class Study:
         usual = ("accuracy", "rsa") if labelled else ("perplexity", "rsa", "probes", "attention")
         shared = objective.model_dump(include={"max_length", "long_texts"}) if labelled else {}
         lenses = build_lenses(
-            usual if measures is None else measures, **shared, record_words=min(32, design.chunk_words)
+            usual if measures is None else measures,
+            **shared,
+            record_words=min(32, design.chunk_words),
+            show_values=design.show_text,
         )
         planted = _canaries(canaries, lenses, design.seed)
         self._lenses, read = build_lenses(lenses, canaries=planted), load_labelled if labelled else load_corpus
         self._corpus, self._annotations = usable(read(corpus), objective), load_annotations(annotations)
         arms_planned = make_arms(arms, design.controls, design.model, design.seed)
-        for step in (step for arm in arms_planned for step in arm.steps):
-            step._check(self._corpus)
+        every_step = [step for arm in arms_planned for step in arm.steps]
+        for step in {one.unit if isinstance(one, DPSGD) else id(one): one for one in every_step}.values():
+            step._check(self._corpus)  # DP-SGD's warnings depend on the unit alone, and come once
         split: Split = None if evaluation is not None else "user" if self._corpus.users else "record"
         if evaluation is None:
             splits = split_corpus(self._corpus, design.held_out)
@@ -147,14 +152,16 @@ class Study:
         check_head(self._source, objective)
         self._material = make_material(self._corpus.name, splits, self._annotations)
         check_measurable(Subject("", self._source, self._material, Path(), head=objective.head), self._lenses)
-        for step in (step for arm in arms_planned for step in arm.steps):
+        for step in every_step:
             if isinstance(step, Regularized):
                 step._check(splits.train)
+            if isinstance(step, Triplet):
+                step._check_pairs(splits.train, design.batch_size)
             if isinstance(step, DPSGD) and isinstance(objective, Classification) and not objective.labels:
                 step._check_labels(splits.train)
         labels = self._task.labels if isinstance(self._task, Classification) else ()
         train = splits.train if planted is None else planted.insert(splits.train, labels=labels)
-        self._plan = Planner(self._source, self._task, train, split, planted is not None, design)
+        self._plan = Planner(self._source, self._task, train, split, planted, design)
         self._plan.plan(arms_planned)
 
     @property
@@ -221,6 +228,8 @@ class Study:
         job, folder = self._plan.finals[arm.name], out / "arms" / arm.name
         trained, rule = read_json(folder / "training.json"), job.settings.gradient_rule
         counts = job.settings.sampler.get("unit") or ("record" if job.settings.whole_records else "chunk")
+        units = trained["chunks"] if counts == "chunk" else len(self._plan.train)
+        share = job.settings.sampler.get("sample_rate") or min(1, job.settings.batch_size / units)
         teacher = next((name for name in job.phase.needs if name.count("/") == 1), None)
         return describe_guarantee(Guarantee.load(folder / "model" / "guarantee.json")) | {
             "protection": arm.protection,
@@ -232,6 +241,7 @@ class Study:
             "model_sha256": digest_path(folder / "model"),
             "training": {
                 "steps": self._steps(arm),
+                "epochs": round(self._steps(arm) * share, 3),
                 "batch": f"{job.settings.batch_size:,} {counts}s",
                 "learning_rate": job.settings.learning_rate,
                 "noise_multiplier": rule.get("noise_multiplier"),

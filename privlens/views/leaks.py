@@ -85,7 +85,7 @@ def available(results: Results) -> dict[str, Callable[[], Sheet]]:
     table, present, figures = results.table, set(results.table.measure), dict[str, Callable[[], Sheet]]()
     loss = "Fall in accuracy" if "accuracy" in present else "Rise in perplexity" if "perplexity" in present else "Loss"
     sizes = {f"subgroup.{name}": f"{loss}: authors with {name} text" for name in ("little", "much")}
-    values = {m: f"{loss}: {m.split('.', 2)[2]}" for m in sorted(present) if m.startswith("subgroup.attribute.")}
+    values = {m: f"{loss}: group {m.split('.', 2)[2]}" for m in sorted(present) if m.startswith("subgroup.attribute.")}
     scores = {"loss": "loss", "reference": "loss against the start's", "zlib": "zlib", "min_k": "Min-K%"}
     members = {f"membership.{name}.auc": f"AUC by {title}" for name, title in scores.items()}
     members |= {
@@ -102,7 +102,7 @@ def available(results: Results) -> dict[str, Callable[[], Sheet]]:
         "audited_epsilon": {"audited_epsilon": "Audited ε (a lower bound, at δ = 0.00001)"},
         "membership": members,
         "attribute": readers,
-        "subgroups": sizes | {"subgroup.gap": "Little less much"} | values,
+        "subgroups": sizes | {"subgroup.gap": "Little against much"} | values,
         "training_time": {
             "training.slowdown": "Time for each piece, against the reference",
             "training.seconds": "Seconds",

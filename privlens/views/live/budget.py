@@ -77,7 +77,9 @@ class Spending(View):
         if self._tight:
             tight = Budget(**asked).answer()
             above += paragraph(f"{_sentence(tight)} by {str(tight['accountant']).upper()}, as DPSGD counts.", "output")
-        apart = f"Counted apart, the stages' ε would add up to {table['ε alone'].sum():.3g}. " * (len(rows) > 1)
+        apart = f"Counted apart, the stages' ε would add up to {table['ε alone'].sum():.3g}, and their δ too. " * (
+            len(rows) > 1
+        )
         below = paragraph(f"{apart}σ is the noise multiplier. PRV gives the same ε with less noise.", "aside")
         return Shown(sheet.axis("x", "Epochs").axis("y", "ε spent", rangemode="tozero"), table, above, below)
 

@@ -22,6 +22,10 @@ from ..theme import panels, plain
 
 # %% ../../../nbs/api/views/live/privatizer.ipynb #61bd9923
 MOST_WORDS = 500
+_SHARING = (
+    "The guarantee covers the new words alone. The marks, their tooltips and the table give the old ones away, and each "
+    "draw that you share spends ε again."
+)
 
 
 class Words(View):
@@ -76,6 +80,6 @@ class Words(View):
         kept = f"{table.kept.sum()} of {len(table)} words were kept. In public text it is about {plan.keep:.0%}."
         above = f'<p class="privlens-output">{marked(" ".join(table.word), " ".join(table.output))}</p>'
         limits = "".join(paragraph(limit, "aside") for limit in plan.guarantee.not_covered)
-        below = paragraph(plan.guarantee.statement) + paragraph("Each draw that you share spends ε again.", "aside")
+        below = paragraph(plan.guarantee.statement) + paragraph(_SHARING, "aside")
         below += f"<details><summary>What is not covered</summary>{limits}</details>"
         return Shown(sheet, table, above + paragraph(kept, "aside"), below)
