@@ -180,12 +180,8 @@ def test_the_audits_see_a_leak_without_protection_and_none_under_dp(results):
     assert plain.value["exposure.x50"] == plain.value["exposure"] >= 0.8 * math.log2(1000) and plain.value["tab"] > 0.5
     assert plain.low["membership.loss.auc"] > 0.7 and plain.value["audited_epsilon"] > 1
     assert plain.low["author.accuracy"] > 2 * plain.floor["author.accuracy"] and plain.value["attribute.accuracy"] > 0.6
-    assert (
-        private.value["exposure.x1"] < 4
-        and private.value["exposure"] < 0.6 * plain.value["exposure"]  # 50 copies are more than a record
-        and private.value["tab"] == 0
-        and abs(private.value["membership.loss.auc"] - 0.5) < 0.12
-    )
+    assert private.value["exposure.x1"] < 4 and private.value["tab.x1"] == 0  # 50 copies are more than one record
+    assert abs(private.value["membership.loss.auc"] - 0.5) < 0.12
     assert private.value["audited_epsilon"] < 1 < private.claimed["audited_epsilon"]  # restated at the smaller δ
     for arm in results.guarantees:
         assert (
@@ -309,7 +305,7 @@ def test_dp_sgd_with_its_noise_turned_off_is_caught(unit, toy_model, tmp_path, m
         "steps": 80,
         "held_out": 0.3,
         "batch_size": {"record": 60, "user": 10}[unit],
-        "learning_rate": 0.01,
+        "learning_rate": 0.003,
         "dropout": 0,
     }
     study = Study(

@@ -32,7 +32,7 @@ class Audit(Lens):
 
     def inputs(self, subject: Subject) -> Any:
         """The records of every part, and the model that training started from."""
-        parts = [part and part.digest for part in vars(subject.material.splits).values()]
+        parts = [part.digest if part else None for part in vars(subject.material.splits).values()]
         return [parts, subject.material.name, subject.start and subject.start.source.digest]
 
 

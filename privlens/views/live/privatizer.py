@@ -23,8 +23,8 @@ from ..theme import panels, plain
 # %% ../../../nbs/api/views/live/privatizer.ipynb #61bd9923
 MOST_WORDS = 500
 _SHARING = (
-    "The guarantee covers the new words alone. The marks, their tooltips and the table give the old ones away, and each "
-    "draw that you share spends ε again."
+    "The guarantee covers the new words alone. The marks, their tooltips and the table give the old ones away, and "
+    "each draw that you share spends ε again."
 )
 
 
