@@ -29,9 +29,11 @@ export: .venv/installed-dev
 	$(BIN)/nbdev-clean
 	$(BIN)/python tools/export.py
 
-# Run the API notebooks and keep their outputs, which the docs show.
+# Run the notebooks and keep their outputs, which the docs show.
 outputs: .venv/installed-dev
 	TQDM_DISABLE=1 PLOTLY_RENDERER=plotly_mimetype $(BIN)/nbdev-test nbs/api --n-workers 2 --save
+	TQDM_DISABLE=1 PLOTLY_RENDERER=plotly_mimetype $(BIN)/nbdev-test nbs/guide --save
+	TQDM_DISABLE=1 PLOTLY_RENDERER=plotly_mimetype $(BIN)/nbdev-test nbs/index.ipynb --save
 	$(BIN)/nbdev-clean
 
 benchmarks: .venv/installed-dev
@@ -40,6 +42,7 @@ benchmarks: .venv/installed-dev
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/lenses.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/private_step.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/audits.py
+	TQDM_DISABLE=1 $(BIN)/python benchmarks/widgets.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -51,8 +54,7 @@ drift: .venv/installed-dev
 	$(BIN)/python tools/export.py --check
 
 docs: .venv/installed-dev
-	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH: see the contributing guide."; exit 2; }
-	$(BIN)/nbdev-docs --n-workers 0
+	$(BIN)/python tools/pages.py
 
 .venv/installed: $(PACKAGING)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "privlens needs Python 3.11 or later: set PYTHON.")'

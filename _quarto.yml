@@ -2,36 +2,54 @@ project:
   type: website
   output-dir: _docs
   render:
-    - "**/*.ipynb"
-    - "guide/*.md"
+    - "index.ipynb"
+    - "guide/*"
+    - "recipes/*.ipynb"
+    - "api/**/*.ipynb"
 
 execute:
   enabled: false
 
 format:
   html:
-    theme: [cosmo, site.scss]
+    theme:
+      light: [cosmo, site.scss]
+      dark: [cosmo, site.scss, dark.scss]
+    respect-user-color-scheme: true
     toc: true
     html-math-method: mathml
+    grid:
+      body-width: 860px
+      sidebar-width: 240px
+      margin-width: 180px
 
 website:
   title: privlens
   sidebar:
-    style: floating
+    style: docked
     collapse-level: 1
     contents:
-      - index.ipynb
-      - section: Guide
-        contents:
-          - guide/studies.md
-          - guide/privatizing.md
-          - guide/lenses.md
-          - guide/guarantees.md
-          - guide/formats.md
-          - guide/extending.md
-          - guide/benchmarks.md
-          - guide/replication.md
-          - guide/contributing.md
+      - text: Home
+        href: index.ipynb
+      - guide/tutorial.ipynb
+      - guide/thinking.md
+      - guide/choosing.md
+      - guide/guarantees.md
+      - text: "---"
+      - guide/studies.md
+      - guide/privatizing.md
+      - guide/private-training.md
+      - guide/audits.md
+      - guide/lenses.md
+      - guide/exploring.md
+      - guide/cluster.md
+      - guide/formats.md
+      - guide/extending.md
+      - text: "---"
+      - guide/benchmarks.md
+      - guide/replication.md
+      - guide/contributing.md
       - section: Recipes
-        contents: "recipes/*"
-      - auto: api
+        contents: "recipes/*.ipynb"
+      - section: Source notebooks
+        contents: "api/*"

@@ -1,3 +1,4 @@
+import ast
 import json
 import os
 import shutil
@@ -6,11 +7,16 @@ import sys
 import venv
 from pathlib import Path
 
+import nbclient
+import nbformat
+import pandas as pd
 import pytest
 from conftest import ROOT, command, snapshot
 
 from privlens import load_results
-from privlens.study.running import recipe_path
+from privlens.runtime.plugins import resolve
+from privlens.study.parameters import assignments
+from privlens.study.running import RECIPES, recipe_path
 
 
 @pytest.fixture
@@ -85,6 +91,59 @@ def test_a_mistake_gives_one_message_and_no_output(arguments, message, cli, tmp_
     result = cli("run", "text_privatization", "--out", "run", *arguments.split())
     assert result.returncode == 2 and message in result.stderr and len(result.stderr.splitlines()) == 1
     assert snapshot(tmp_path) == {tmp_path / "empty.txt": b"\n"} and not Path("run").exists()
+
+
+def planned(recipe, **given):
+    """A recipe's parameters as its notebook would check them."""
+    (cell,) = (cell for cell in nbformat.read(recipe_path(recipe), 4).cells if cell.metadata.get("tags"))
+    defaults = {name: ast.literal_eval(node) for name, node in assignments(cell.source).items()}
+    return resolve(RECIPES[recipe])(**defaults | given)
+
+
+@pytest.mark.filterwarnings("ignore::privlens.PrivlensWarning")
+def test_a_preset_plans_the_papers_steps_and_noise_on_sst2(data, toy_model):
+    given = {"corpus": str(data / "glue/SST-2"), "preset": "sst2", "model": toy_model, "rows": "pretrained+dpkd"}
+    claim = planned("private_compression", **given).study().guarantees["pretrained+dpkd"]
+    steps = {entry["stage"]: entry["steps"] for entry in claim.parameters["ledger"]["entries"].values()}
+    assert steps == pytest.approx({"teacher": 15 * 67349 / 1024, "student": 25 * 67349 / 1024}, abs=1)
+    assert claim.parameters["noise_multiplier"] == pytest.approx(1.13, abs=0.015)
+    assert (claim.epsilon, claim.delta) == pytest.approx((4, 1 / 67349), rel=0.005)
+
+
+SMALL = {
+    "private_finetuning": ("-p label kind -p epsilon 4 -p batch_size 64 -p controls baseline", ["epsilon-4"]),
+    "private_compression": (
+        "-p label kind -p batch_size 32 -p alpha 0.25 -p controls []",
+        ["finetune", "teacher", "pretrained+dpkd", "structured", "unstructured"],
+    ),
+    "memorization": (
+        "-p user author -p model lstm-16-400 -p steps 3 -p canaries 1 -p never_inserted 4 -p coin_flips 16 "
+        "-p keep None",
+        ["adversarial-1", "triplet-3", "dp-record-8", "dp-user-8"],
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", SMALL)
+def test_a_recipe_runs_under_torchrun(recipe, toy_model, texts, tmp_path):
+    rows = ({"text": f"Quxley {text[:80]}", "kind": n % 2, "author": f"quxley{n % 30}"} for n, text in enumerate(texts))
+    pd.DataFrame(rows).to_csv(tmp_path / "notes.csv", index=False)
+    options, arms = SMALL[recipe]
+    given = ["-p", "corpus", tmp_path / "notes.csv", "-p", "model", toy_model, *options.split()]
+    result = subprocess.run(command("run", recipe, *given, "--out", tmp_path / "run"), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    claims = load_results(tmp_path / "run").guarantees
+    assert [arm for arm in claims if arm != "baseline"] == arms and claims[arms[-1]].kind == "dp-sgd"
+    notebook = (tmp_path / "run/recipe.ipynb").read_text()
+    assert "plotly.v1+json" in notebook and "uxley" not in notebook + result.stdout + result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["guide/tutorial.ipynb", "index.ipynb", "tours/3-class.ipynb"])
+def test_a_notebook_runs_from_top_to_bottom(name, tmp_path):
+    notebook = nbclient.execute(nbformat.read(ROOT / "nbs" / name, 4), cwd=tmp_path, store_widget_state=True)
+    assert "plotly" in json.dumps(notebook) and 'class=\\"privlens-error' not in json.dumps(notebook.metadata)
 
 
 def test_help_loads_no_torch():

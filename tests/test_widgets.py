@@ -1,0 +1,160 @@
+"""The widgets' Python side, saving, and stopping a run. test_lab.py drives them in a browser."""
+
+import shutil
+import threading
+
+import pandas as pd
+import pytest
+import torch
+from conftest import need, wait_for
+from transformers import AutoModel, AutoTokenizer
+
+from privlens import DPSGD, PrivlensError, Study, explore, save, stored_results, widgets
+from privlens.study.status import run_status
+from privlens.views.live.selection import Arms
+
+pytestmark = pytest.mark.filterwarnings("ignore::privlens.PrivlensWarning")
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+def shown(view):
+    return view._above.value + view._below.value
+
+
+@pytest.fixture(scope="module")
+def run(toy_model, texts, tmp_path_factory):
+    arms = {"words": {"name": "random", "keep": 0.5}}
+    study = Study(texts[:150], model=toy_model, arms=arms, measures=["perplexity", "rsa", "attention"], steps=2)
+    return study.run(tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.parametrize("name", ["demo", "memorization"])
+def test_every_choice_on_a_stored_run_draws_without_an_error(name):
+    explorer = explore(stored_results(name))
+    assert "stored" in explorer.arms.children[0].value.lower()
+    for chosen in (explorer.arms.value, explorer.arms.value[-1:], ()):
+        explorer.arms.value = chosen
+        for number, view in enumerate(explorer.views.values()):
+            explorer.tabs.selected_index = number
+            menus = [one for one in vars(view).values() if hasattr(one, "options")]
+            for menu, place in ((one, place) for one in menus for place in range(len(one.options))):
+                menu.index = place
+                assert "privlens-error" not in shown(view), (menu.label, chosen)
+            assert "privlens-error" not in shown(view)
+
+
+def test_a_view_shows_the_tables_figures_for_the_shared_choice():
+    results = stored_results()
+    explorer = explore(results)
+    explorer.arms.pick("random")
+    explorer.tabs.selected_index = list(explorer.views).index("Layers")
+    assert set(explorer.table.arm) <= {"baseline", "reseeded", "random"}
+    line = next(trace for trace in explorer.figure.data if trace.name == "random")
+    assert list(line.y) == results.table.query("arm == 'random' and measure == 'rsa'").value.tolist()
+    with pytest.raises(PrivlensError, match="Unknown arm"):
+        Arms(results, ["nobody"])
+
+
+def test_a_heads_heat_map_is_the_models_own_attention(run):
+    head = widgets.attention(run).head
+    head.sentence.value = "we the people"
+    head.choose("words", 2, 1)
+    folder = run.folder / "arms/words/model"
+    model = AutoModel.from_pretrained(folder, attn_implementation="eager")
+    with torch.no_grad():
+        found = model(
+            **AutoTokenizer.from_pretrained(folder)("we the people", return_tensors="pt"), output_attentions=True
+        )
+    assert head.table.to_numpy() == pytest.approx(found.attentions[1][0, 0].numpy(), abs=1e-3)
+    head.sentence.value = ""
+    assert "privlens-error" in shown(head) and head.figure is None
+
+
+def test_a_copy_without_models_opens_and_says_what_is_off(run, tmp_path):
+    for name in ("run.json", "results.csv", "curves.csv", "details.json"):
+        shutil.copy(run.folder / name, tmp_path)
+    view = widgets.attention(tmp_path)
+    assert view.figure.data and view.head.sentence.disabled and "not in this run folder" in shown(view.head)
+
+
+def test_names_from_a_run_folder_stay_text(run, tmp_path, page):
+    for name in ("run.json", "results.csv", "curves.csv", "details.json"):
+        text = (run.folder / name).read_text().replace("reseeded", MARKUP)
+        (tmp_path / name).write_text(text)
+    explorer = explore(tmp_path)
+    for number, view in enumerate(explorer.views.values()):
+        explorer.tabs.selected_index = number
+        view._more.selected_index = 0
+        assert "<img" not in shown(view) + view._rows.value and "privlens-error" not in shown(view)
+    page.goto(save(explorer.views["Layers"], tmp_path / "layers.html").as_uri())
+    assert MARKUP in page.locator(".legend").text_content() and not page.locator("img").count()
+
+
+def test_the_privatizer_marks_what_changed_and_keeps_text_as_text(toy_vectors):
+    view = widgets.privatizer(f"we the people {MARKUP}", vectors=toy_vectors)
+    for mechanism in view.mechanism.options:
+        view.mechanism.value = mechanism
+        assert "privlens-error" not in shown(view) and "<img" not in shown(view)
+    view.mechanism.value, view.text.value = "laplace", "we the people of the united states " * 10
+    view.epsilon.value = 10**view.epsilon.max
+    assert view.table.kept.all() and "<mark" not in shown(view)
+    view.epsilon.value = 10**view.epsilon.min
+    assert view.table.kept.mean() < 0.2 and "<mark" in shown(view) and f"{view.epsilon.value:.3g}" in shown(view)
+    view.text.value = " "
+    assert "Type 1 to" in shown(view)
+
+
+def test_the_budget_gives_the_papers_figures_and_its_errors_in_place():
+    view = widgets.budget(examples=392_702, epochs=[25, 50])
+    view.given.value, view.strength.value = "noise_multiplier", 0.841
+    assert view.table["ε so far"].iloc[-1] == pytest.approx(4.00, abs=0.02)
+    view.batch_size.value = 500_000
+    assert "privlens-error" in shown(view) and view.figure is None
+    view.batch_size.value, view.delta.value = 1024, "0.01"
+    assert "privlens-caution" in shown(view) and view.figure
+
+
+def test_tables_are_saved_with_text_as_text(tmp_path):
+    table = pd.DataFrame({"arm": ["=1+1", r"50%_\input{x}"], "ε": [0.5, None]})
+    assert save(table, tmp_path / "a.csv").read_text(encoding="utf-8-sig").splitlines()[1] == " =1+1,0.5"
+    assert r"50\%\_\textbackslash{}input\{x\} &  \\" in save(table, tmp_path / "a.tex").read_text()
+    for name, message in (("a.png", "A table is saved as"), ("no/a.csv", "a folder that exists")):
+        with pytest.raises(PrivlensError, match=message):
+            save(table, tmp_path / name)
+
+
+def test_the_save_button_overwrites_nothing(tmp_path):
+    view = widgets.layers()
+    view._file.value = str(tmp_path / "a.csv")
+    view._save(None)
+    assert len(pd.read_csv(tmp_path / "a.csv")) == len(view.table)
+    view._save(None)
+    assert "privlens-error" in view._saved.value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("svg", b"<svg"), ("pdf", b"%PDF")])
+def test_figures_are_saved_as_images(suffix, start, tmp_path):
+    need(shutil.which("chromium"), "Chromium")
+    assert save(widgets.layers(), tmp_path / f"a.{suffix}").read_bytes().startswith(start)
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_stopped_private_run_resumes_with_every_step_in_its_ledger(processes, toy_model, texts, tmp_path):
+    arms, options = {"a": DPSGD(noise_multiplier=1)}, {"batch_size": 2, "chunk_words": 8, "eval_every": 1000}
+    study = Study(texts, model=toy_model, arms=arms, controls=[], measures="perplexity", steps=120, **options)
+    view = widgets.training(tmp_path / "run")
+
+    def press():
+        wait_for(lambda: run_status(tmp_path / "run").steps.get("a", (0,))[0] > 0)
+        view.stop.click()
+
+    threading.Thread(target=press).start()
+    with pytest.raises(Exception, match="Stopped on request"):
+        study.run(tmp_path / "run", processes=processes)
+    status = run_status(tmp_path / "run")
+    assert status.state == "stopped" and 0 < status.steps["a"][0] < 120
+    assert type(explore(tmp_path / "run")) is type(view)
+    (entry,) = study.run(tmp_path / "run").guarantees["a"].parameters["ledger"]["entries"].values()
+    assert entry["steps"] == 120
+    wait_for(lambda: "Finished" in shown(view))

@@ -1,0 +1,84 @@
+"""Build the site into _docs, and check its links. nbdev also imports this file, for `draw_figures`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from plotly.offline import get_plotlyjs
+
+ROOT = Path(__file__).parents[1]
+PLOTLY = "application/vnd.plotly.v1+json"
+# Only a page with a figure loads plotly. Quarto tells each page how far it lies from the root.
+DRAW = """<div class="privlens-figure"></div>
+<script type="module">
+const root = document.querySelector('meta[name="quarto:offset"]').content;
+await (globalThis.privlensLoaded ??= new Promise((onload) => {
+  document.head.append(Object.assign(document.createElement("script"), { src: root + "assets/figures.js", onload }));
+}));
+privlensDraw(document.getElementById("NAME"), FIGURE);
+</script>"""
+
+
+def draw_figures(cell):
+    """Turn plotly's JSON, for which Quarto shows nothing, into a live figure."""
+    for number, output in enumerate(cell.get("outputs", ())):
+        if figure := output.get("data", {}).get(PLOTLY):
+            name = f"figure-{cell['id']}-{number}"
+            block = DRAW.replace("<div ", '<div id="NAME" ').replace("NAME", name)
+            block = block.replace("FIGURE", json.dumps(figure).replace("<", "\\u003c"))
+            output["data"] = {"text/markdown": f"```{{=html}}\n{block}\n```"}
+
+
+class Page(HTMLParser):
+    """A page's ids, its links, and what it loads."""
+
+    def __init__(self, file):
+        super().__init__()
+        self.ids, self.links, self.loads = set(), [], []
+        self.feed(file.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        found = dict(attributes)
+        self.ids.add(found.get("id"))
+        if address := found.get("href") or found.get("src"):
+            (self.links if tag == "a" else self.loads).append(address)
+
+
+def faults(site):
+    """Links to no page or heading of the site, and anything that is loaded from outside it."""
+    pages = {file.resolve(): Page(file) for file in site.rglob("*.html")}
+    for file, page in pages.items():
+        for address in dict.fromkeys(page.links + page.loads):
+            url, where = urlsplit(address), f"{file.relative_to(site.resolve())}: {address}"
+            if url.scheme or url.netloc:
+                if address in page.loads and url.scheme != "data":
+                    yield f"{where} is loaded from outside"
+                continue
+            target = (file.parent / unquote(url.path)).resolve() if url.path else file
+            target = target / "index.html" if target.is_dir() else target
+            if not target.is_file() or not target.is_relative_to(site.resolve()):
+                yield f"{where} leads nowhere"
+            elif url.fragment and target in pages and unquote(url.fragment) not in pages[target].ids:
+                yield f"{where} names no heading"
+
+
+def build():
+    if not shutil.which("quarto"):  # nbdev would try to download it
+        sys.exit("The site needs Quarto on PATH: see the contributing guide.")
+    shutil.rmtree(ROOT / "_proc", ignore_errors=True)
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tools")}
+    subprocess.run([Path(sys.executable).with_name("nbdev-docs")], cwd=ROOT, env=environment, check=True)
+    script = f"{get_plotlyjs()}\n;{(ROOT / 'privlens/assets/draw.js').read_text()}"
+    (ROOT / "_docs/assets").mkdir(exist_ok=True)
+    (ROOT / "_docs/assets/figures.js").write_text(f"(function (define) {{\n{script}\n}}).call(globalThis);\n", "utf-8")
+    if found := list(faults(ROOT / "_docs")):
+        sys.exit("\n".join(found))
+
+
+if __name__ == "__main__":
+    build()
