@@ -2211,6 +2211,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'privlens.views.theme': { 'privlens.views.theme.arm_styles': ('api/views/theme.html#arm_styles', 'privlens/views/theme.py'),
                                       'privlens.views.theme.asset': ('api/views/theme.html#asset', 'privlens/views/theme.py'),
                                       'privlens.views.theme.error_bars': ('api/views/theme.html#error_bars', 'privlens/views/theme.py'),
+                                      'privlens.views.theme.log_axis': ('api/views/theme.html#log_axis', 'privlens/views/theme.py'),
                                       'privlens.views.theme.measure_title': ( 'api/views/theme.html#measure_title',
                                                                               'privlens/views/theme.py'),
                                       'privlens.views.theme.panels': ('api/views/theme.html#panels', 'privlens/views/theme.py'),

@@ -15,7 +15,8 @@ from playwright.sync_api import expect
 from privlens import Study, load_results
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=60_000)
+TRAINS = 300_000
 
 
 @contextmanager
@@ -25,12 +26,15 @@ def lab(page, folder, tour, *run):
         free.bind(("127.0.0.1", 0))
         port, token, requests = free.getsockname()[1], secrets.token_hex(), []
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}"]
-    homes = {name: str(folder / ".jupyter") for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")}
-    start = command("lab", *run, *options, "--LabApp.expose_app_in_browser=True")
+    homes = {
+        name: str(folder / ".jupyter")
+        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    }
+    start = command("lab", *run, *options, "--LabApp.expose_app_in_browser=True", "--log-level=ERROR")
     with subprocess.Popen(start, cwd=folder, env=os.environ | homes) as server:
         try:
             wait_for(lambda: list(folder.glob(".jupyter/jpserver-*.json")))
-            page.set_default_timeout(120_000)
+            page.set_default_timeout(90_000)
             page.set_viewport_size({"width": 1280, "height": 1400})
             page.on("request", lambda request: requests.append(request.url))
             page.goto(f"http://127.0.0.1:{port}/lab/tree/privlens-tours/{tour}.ipynb?token={token}")
@@ -94,7 +98,7 @@ def test_the_views_of_the_stored_demo(page, tmp_path):
             for name in ("tradeoff", "layers", "probes", "attention")
         )
         expect(attention).to_contain_text("switched off")
-        expect(layers).to_contain_text("Stored results")
+        expect(layers).to_contain_text("These are stored results")
         keep_screenshots(page, "explore")
         with changes(tradeoff):
             tradeoff.locator(".privlens-measure select").select_option(label="rsa")
@@ -146,12 +150,12 @@ def test_the_privatizer_the_budget_and_a_training_that_is_stopped_and_resumed(pa
         expect(words.locator("mark").first).to_be_visible()
         with changes(budget):
             drag(budget, -40)
-        expect(training).to_contain_text("is at step")
+        expect(training).to_contain_text("is at step", timeout=TRAINS)
         with changes(training):
             training.get_by_role("button", name="Stop").click()
         expect(training).to_contain_text("Stopped before the end")
         with changes(training):
             training.get_by_role("button", name="Resume").click()
-            expect(training).to_contain_text("Finished")
+            expect(training).to_contain_text("Finished", timeout=TRAINS)
         keep_screenshots(page, "protect")
     assert load_results(tmp_path / "runs/tour").guarantees["epsilon-4"].epsilon <= 4

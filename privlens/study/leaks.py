@@ -47,9 +47,10 @@ def _at_equal_perplexity(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[s
 
 
 def _strongest(table: pd.DataFrame, pattern: str) -> pd.DataFrame:
-    """Of the measures that match, each arm's row that lies furthest above chance."""
+    """Of the measures that match, each arm's highest row, and one that is clearly above chance if it has any."""
     rows = table[table.measure.str.fullmatch(pattern)]
-    return rows.loc[rows.groupby("arm", sort=False).low.idxmax()] if len(rows) else rows
+    ranks = rows.value + (rows.low > rows.floor)
+    return rows.loc[ranks.groupby(rows.arm, sort=False).idxmax()] if len(rows) else rows
 
 
 def _attack(rows: pd.DataFrame, what: str, score: str, names: Mapping[str, str]) -> list[str]:
@@ -111,7 +112,8 @@ def summarize_leaks(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
         sides = {"more": rows[rows.low > 0], "less": rows[rows.high < 0]}
         parts = [f"{side} under {', '.join(found.arm)}" for side, found in sides.items() if len(found)]
         sentences.append(
-            f"Authors with little text lose {', and '.join(parts) or 'not clearly more or less'}, "
-            "compared with those with much."
+            f"Compared with authors with much text, those with little lose {', and '.join(parts)}."
+            if parts
+            else "In no arm do authors with little text lose clearly more or less than those with much."
         )
     return sentences

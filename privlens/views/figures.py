@@ -18,7 +18,7 @@ from ..study.findings import is_skill
 from ..study.results import Results
 from . import costs, heads, leaks, skills, tradeoffs
 from .sheet import Sheet
-from .theme import LOG_AXIS, arm_styles, error_bars, measure_title, panels, plain
+from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
 # %% ../../nbs/api/views/figures.ipynb #75bb2783
 def only(results: Results, arms: Collection[str]) -> Results:
@@ -39,7 +39,9 @@ def curves(points: pd.DataFrame, arms: Collection[str]) -> Sheet:
                 mode = "lines" if len(rows) > 20 else "lines+markers"
                 sheet.add(panel, **style, x=rows.step.tolist(), y=rows[column].tolist(), mode=mode)
     sheet.axis("x", "Training step").axis("y", "Loss (nats)", 1)
-    return sheet.axis("y", "Accuracy", 0) if watched == "dev_accuracy" else sheet.axis("y", "Perplexity", 0, **LOG_AXIS)
+    if watched == "dev_accuracy" or watched not in points:
+        return sheet.axis("y", "Accuracy" if watched in points else None, 0)
+    return sheet.axis("y", "Perplexity", 0, **log_axis(points[watched]))
 
 
 def by_arm(results: Results, measure: str) -> Sheet:

@@ -24,7 +24,7 @@ def head_maps(results: Results, layers: tuple[int, int] | None = None) -> Sheet:
     maps = map_entries(results)
     depth = max(len(entry["detail"]["map"]) // entry["detail"]["heads"] for entry in maps)
     columns, (first, last) = min(3, len(maps)), layers or (1, depth)
-    sheet = panels([entry["arm"] for entry in maps], columns, 330)
+    sheet = panels([entry["arm"] for entry in maps], columns, 290, between=85)
     reach = 1.15 * max(abs(x) for entry in maps for point in entry["detail"]["map"] for x in point) or 1
     for panel, entry in enumerate(maps):
         every, count = entry["detail"]["map"], entry["detail"]["heads"]

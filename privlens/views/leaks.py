@@ -14,7 +14,7 @@ import pandas as pd
 from ..study.matching import leak_curves
 from ..study.results import Results
 from .sheet import Sheet
-from .theme import LOG_AXIS, arm_styles, error_bars, measure_title, panels, plain
+from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
 # %% ../../nbs/api/views/leaks.ipynb #67b6f880
 def by_repetitions(results: Results, measure: str) -> Sheet:
@@ -77,7 +77,7 @@ def leakage(results: Results) -> Sheet:
             style, point = styles[str(arm)], {"x": [perplexity[str(arm)]], "y": rows.value.tolist(), "mode": "markers"}
             sheet.add(panel, **style, **point, error_y=error_bars(rows, style))
         sheet.axis("y", measure_title(measure), panel)
-    return sheet.axis("x", "Held-out perplexity", **LOG_AXIS)
+    return sheet.axis("x", "Held-out perplexity", **log_axis(perplexity))
 
 # %% ../../nbs/api/views/leaks.ipynb #66a73943
 def available(results: Results) -> dict[str, Callable[[], Sheet]]:

@@ -82,7 +82,10 @@ def matrix(results: Results, measure: str) -> Sheet:
         axes = {"x": list(map(str, entries[0]["detail"]["layers"])), "y": [str(entry["layer"]) for entry in entries]}
         values = [entry["detail"]["values"] for entry in entries]
         hover = "layer %{y} and the reference's %{x}: %{z:.3f}<extra></extra>"
-        sheet.add(panel, type="heatmap", **axes, z=values, coloraxis="coloraxis", hovertemplate=hover)
+        figures = "%{z:.2f}" * (len(axes["x"]) <= 7)
+        sheet.add(
+            panel, type="heatmap", **axes, z=values, coloraxis="coloraxis", hovertemplate=hover, texttemplate=figures
+        )
     sheet.axis("x", f"Layer of {plain(reference)}", type="category").axis("y", "Layer", type="category")
     bar = {"title": {"text": measure.upper()}, "thickness": 12, "len": 260, "lenmode": "pixels"}
     least = min(value for entries in found.values() for entry in entries for value in entry["detail"]["values"])

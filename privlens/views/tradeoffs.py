@@ -13,7 +13,7 @@ import pandas as pd
 from ..study.findings import key_rows
 from ..study.results import Results
 from .sheet import Sheet
-from .theme import LOG_AXIS, arm_styles, error_bars, measure_title, panels, plain
+from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
 # %% ../../nbs/api/views/tradeoffs.ipynb #3b7d9cf8
 _LEAKS = ("exposure", "tab", "membership.", "audited_epsilon", "author.", "attribute.")
@@ -87,7 +87,7 @@ def _draw(sheet: Sheet, panel: int, results: Results, rows: pd.DataFrame, axis: 
     title = f"Last-layer {measure.upper()}" if measure in ("rsa", "cka") else measure_title(measure)
     title = f"{plain(measure.split('.')[1].capitalize())} probe: {title}" if measure.startswith("probe.") else title
     sheet.axis("x", axis.title, panel, range=span).axis(
-        "y", title, panel, **LOG_AXIS if measure == "perplexity" else {}
+        "y", title, panel, **log_axis(rows.value) if measure == "perplexity" else {}
     )
 
 

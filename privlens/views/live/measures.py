@@ -42,6 +42,9 @@ class Tradeoff(RunView):
         caption += " A probe is at its layer chosen on dev, and any other measure at the last." * bool(
             rows.layer.notna().any()
         )
+        placed = {"baseline", "reseeded", *axis.points.index}
+        if absent := [arm for arm in rows.arm if arm in self._arms.value and arm not in placed]:
+            caption += f" Not on this axis: {', '.join(absent)}."
         table = self._figures_of(rows).join(axis.points.value.rename(axis.title), on="arm")
         return Shown(sheet, table, below=paragraph(caption, "aside"))
 
