@@ -17,6 +17,7 @@ from privlens import Study, load_results
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)
 TRAINS = 300_000
+ERRORS = ".privlens-error, [data-mime-type='application/vnd.jupyter.error']"
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def lab(page, folder, tour, *run):
     with subprocess.Popen(start, cwd=folder, env=os.environ | homes) as server:
         try:
             wait_for(lambda: list(folder.glob(".jupyter/jpserver-*.json")))
-            page.set_default_timeout(90_000)
+            page.set_default_timeout(60_000)
             page.set_viewport_size({"width": 1280, "height": 1400})
             page.on("request", lambda request: requests.append(request.url))
             page.goto(f"http://127.0.0.1:{port}/lab/tree/privlens-tours/{tour}.ipynb?token={token}")
@@ -46,9 +47,13 @@ def lab(page, folder, tour, *run):
                 "{...jupyterapp.shell.currentWidget.content.notebookConfig, windowingMode: 'none'}"
             )
             page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+            assert not page.locator(ERRORS).all_inner_texts()
             yield
-            assert not page.locator(".privlens-error, [data-mime-type='application/vnd.jupyter.error']").count()
+            assert not page.locator(ERRORS).all_inner_texts()
             assert not [url for url in requests if url.startswith("http") and f"//127.0.0.1:{port}/" not in url]
+        except Exception:
+            page.screenshot(path=folder / "failure.png")
+            raise
         finally:
             server.terminate()
 
@@ -135,11 +140,13 @@ def test_a_clicked_head_of_the_users_run(page, toy_model, texts, tmp_path):
         keep_screenshots(page, "own")
 
 
-def test_the_privatizer_the_budget_and_a_training_that_is_stopped_and_resumed(page, toy_model, tmp_path):
-    tour = nbformat.read(ROOT / "nbs/tours/2-protect.ipynb", 4)
-    small = f'"model": {toy_model!r}, "measures": "accuracy", "max_length": 8, "batch_size": 128, "epsilon"'
+def test_the_privatizer_the_budget_and_a_training_that_is_stopped_and_resumed(page, toy_model, toy_vectors, tmp_path):
+    corpus, tour = tmp_path / "notes.csv", nbformat.read(ROOT / "nbs/tours/2-protect.ipynb", 4)
+    corpus.write_text("text,label\n" + "".join(f"{['war', 'peace'][n % 2]} {n},{n % 2}\n" for n in range(1500)))
+    small = {"corpus": str(corpus), "model": toy_model, "measures": "accuracy", "batch_size": 8, "accountant": "rdp"}
     for cell in tour.cells:
-        cell.source = cell.source.replace('"epsilon"', small)
+        cell.source = cell.source.replace('"controls": ["baseline"]', f'"controls": [], **{small}')
+        cell.source = cell.source.replace("privatizer()", f"privatizer(vectors={str(toy_vectors)!r})")
     (tmp_path / "privlens-tours").mkdir()
     nbformat.write(tour, tmp_path / "privlens-tours/2-protect.ipynb")
     with lab(page, tmp_path, "2-protect"):
@@ -158,4 +165,4 @@ def test_the_privatizer_the_budget_and_a_training_that_is_stopped_and_resumed(pa
             training.get_by_role("button", name="Resume").click()
             expect(training).to_contain_text("Finished", timeout=TRAINS)
         keep_screenshots(page, "protect")
-    assert load_results(tmp_path / "runs/tour").guarantees["epsilon-4"].epsilon <= 4
+    assert load_results(tmp_path / "privlens-tours/runs/tour").guarantees["epsilon-4"].epsilon <= 4

@@ -58,8 +58,17 @@ def heat_map(title: str, words: Sequence[str], weights: Sequence[Sequence[float]
     """How much each word, in a row, attends to each word, in a column."""
     sheet, names = panels([title], 1, min(700, 200 + 18 * len(words))), [plain(word) for word in words]
     pairs = [[f"{one} → {other}" for other in names] for one in names]
-    scale = {"colorscale": "Viridis", "zmin": 0, "colorbar": {"title": {"text": "Share"}, "thickness": 12}}
-    sheet.add(0, type="heatmap", z=weights, text=pairs, hovertemplate="%{text}: %{z:.2f}<extra></extra>", **scale)
+    scale = {"colorscale": "Viridis", "colorbar": {"title": {"text": "Share"}, "thickness": 12}}
+    sheet.add(
+        0,
+        type="heatmap",
+        z=weights,
+        zmin=0,
+        zmax=max(map(max, weights)),
+        text=pairs,
+        hovertemplate="%{text}: %{z:.2f}<extra></extra>",
+        **scale,
+    )
     ticks: dict[str, Any] = {"tickvals": list(range(len(words))), "ticktext": names, "showgrid": False}
     sheet.axis("x", "Word attended to", **ticks).axis("y", "Word that attends", autorange="reversed", **ticks)
     return sheet.update(margin={"t": 40})

@@ -27,6 +27,7 @@ class Head(View):
             ipywidgets.Text, "Sentence", value=example, disabled=not self._on, layout={"width": "90%"}
         )
         super().__init__([self.sentence])
+        self._more.titles = ["The heat map's table, and saving"]
         self.refresh()
 
     def choose(self, arm: str, layer: int, head: int) -> None:
