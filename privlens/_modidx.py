@@ -1246,6 +1246,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'privlens/runtime/errors.py'),
                                          'privlens.runtime.errors.WorkerError': ( 'api/runtime/errors.html#workererror',
                                                                                   'privlens/runtime/errors.py'),
+                                         'privlens.runtime.errors.each_warning_once': ( 'api/runtime/errors.html#each_warning_once',
+                                                                                        'privlens/runtime/errors.py'),
                                          'privlens.runtime.errors.unknown': ( 'api/runtime/errors.html#unknown',
                                                                               'privlens/runtime/errors.py'),
                                          'privlens.runtime.errors.warn': ('api/runtime/errors.html#warn', 'privlens/runtime/errors.py')},

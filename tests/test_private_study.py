@@ -462,6 +462,12 @@ def test_warnings_come_before_training(arm, message, toy_model):
         study(toy_model, {"a": arm}, load_corpus(TRAIN, user="user", label="label"))
 
 
+def test_a_warning_that_fits_several_arms_comes_once(toy_model):
+    with pytest.warns(PrivlensWarning) as caught:
+        study(toy_model, {name: DPSGD(noise_multiplier=2) for name in "ab"})
+    assert sum("δ defaults" in str(one.message) for one in caught) == 1
+
+
 def test_what_a_record_is_stands_in_the_guarantee_and_another_cut_does_not_compose(toy_model, texts, tmp_path):
     (tmp_path / "notes").mkdir()
     for number in range(6):

@@ -90,8 +90,8 @@ class Canaries(Settings):
         sizes, public = {**dict.fromkeys(sorted(self.repetitions), self.count), 0: self.controls}, _public_words()
         kinds, found = {"digit": tuple("0123456789"), "word": tuple(dict.fromkeys(self.words or public))}, []
         tags: set[int] = set()
-        for times, number in ((times, number) for times, size in sizes.items() for number in range(size)):
-            rng = seeded(self.seed, "canary", times, number)  # its own, so that more controls change no other
+        for times, copy in ((times, copy) for times, size in sizes.items() for copy in range(size)):
+            rng = seeded(self.seed, "canary", times, copy)  # its own, so that more controls change no other
             while (tag := int(rng.integers(len(public) ** 2))) in tags:
                 continue
             tags.add(tag)

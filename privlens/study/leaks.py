@@ -34,8 +34,8 @@ def _at_equal_perplexity(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[s
     pairs = matched(leak_curves(table, arms, "exposure"))
     clear = pairs[~pairs.lower.isin(["no overlap", "cannot tell"])]
     parts = [
-        f"{row.lower} exposes less than {row.second if row.lower == row.first else row.first} (at {row.perplexity:.0f})"
-        for row in clear.itertuples()
+        f"{lower} exposes less than {second if lower == first else first} (at {at:.0f})"
+        for first, second, lower, at in clear[["first", "second", "lower", "perplexity"]].to_numpy()
     ]
     reasons = {"cannot tell": "cannot be told apart", "no overlap": "share no perplexity"}
     parts += [

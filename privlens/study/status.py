@@ -46,8 +46,8 @@ def run_status(folder: Path) -> Status:
             elif name == arm and (done := read_json(place / "training.json")):
                 points += [{"arm": name} | point for point in done["curve"]]
     busy = not run["finished"] and is_locked(folder)
-    asked: Any = "stopping" if stop_file(folder).exists() else "running"
-    state = "finished" if run["finished"] else asked if busy else "stopped"
+    asked = "stopping" if stop_file(folder).exists() else "running"
+    state: Any = "finished" if run["finished"] else asked if busy else "stopped"
     return Status(state, arms, pd.DataFrame(points or {"arm": [], "step": []}), steps)
 
 # %% ../../nbs/api/study/status.ipynb #ea4de245

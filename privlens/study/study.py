@@ -26,7 +26,7 @@ from ..lenses.material import make_material
 from ..lenses.subject import Subject
 from ..models.loading import ModelSource, find_model
 from ..privacy.guarantee import Guarantee
-from ..runtime.errors import PrivlensError
+from ..runtime.errors import PrivlensError, each_warning_once
 from ..runtime.files import digest, digest_path, read_json, write_json
 from ..runtime.plugins import spec_of
 from ..runtime.settings import Count, Seed, Settings, Share
@@ -90,6 +90,7 @@ class Study:
     measure needs them.
     """
 
+    @each_warning_once()
     def __init__(
         self,
         corpus: Any,
@@ -135,8 +136,8 @@ class Study:
         self._corpus, self._annotations = usable(read(corpus), objective), load_annotations(annotations)
         arms_planned = make_arms(arms, design.controls, design.model, design.seed)
         every_step = [step for arm in arms_planned for step in arm.steps]
-        for step in {one.unit if isinstance(one, DPSGD) else id(one): one for one in every_step}.values():
-            step._check(self._corpus)  # DP-SGD's warnings depend on the unit alone, and come once
+        for step in every_step:
+            step._check(self._corpus)
         split: Split = None if evaluation is not None else "user" if self._corpus.users else "record"
         if evaluation is None:
             splits = split_corpus(self._corpus, design.held_out)

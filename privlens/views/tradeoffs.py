@@ -59,7 +59,8 @@ def usual_axes(results: Results) -> list[Axis]:
 
 # %% ../../nbs/api/views/tradeoffs.ipynb #b4cf3727
 def _span(axis: Axis) -> list[float]:
-    least, most = (axis.points.drop(columns="measure", errors="ignore").stack().agg(end) for end in ("min", "max"))
+    points = axis.points.drop(columns="measure", errors="ignore")
+    least, most = float(points.min().min()), float(points.max().max())
     margin = 0.12 * max(most - least, most / 5) or 0.1
     return [0, 1] if axis.kind == "keep" else [max(-margin / 2, least - margin), most + margin]
 

@@ -20,7 +20,8 @@ class Head(View):
     """One head's attention between the words of a sentence. It needs the arm's model."""
 
     def __init__(self, results: Results) -> None:
-        self._results, self._head = results, None
+        self._results = results
+        self._head: tuple[str, int, int] | None = None
         self._on = any(model_place(results, arm) for arm in results.guarantees)
         example = "The doctor told her patient that he could go home."
         self.sentence = control(

@@ -63,7 +63,8 @@ class Spending(View):
         }
         asked |= {"delta": self.delta.value.strip() or None, self.given.value: float(f"{self.strength.value:.3g}")}
         answer, sheet, rows = Budget(**asked, accountant="rdp").answer(), panels([""], 1, 300), []
-        fixed = Budget(**asked | {"epsilon": None, "noise_multiplier": answer["noise_multiplier"]}, accountant="rdp")
+        noise: dict[str, Any] = {"epsilon": None, "noise_multiplier": answer["noise_multiplier"]}
+        fixed = Budget(**asked | noise, accountant="rdp")
         styles = arm_styles(f"stage {number}" for number in range(1, len(ends)))
         for (name, style), (start, end) in zip(styles.items(), pairwise(ends), strict=True):
             epochs = [start + (end - start) * (part / 15) ** 2 for part in range(16)]
