@@ -23,8 +23,8 @@ def by_layer(results: Results, measures: Sequence[str], column: str = "value") -
     ends = ["low", "high"] if column == "value" else [f"{column}_low", f"{column}_high"]
     table, styles = results.table[results.table.measure.isin(measures)], arm_styles(results.guarantees)
     columns = {name: table[name].to_numpy() for name in ("arm", "reference", "layer", "floor", column, *ends)}
-    found: dict[Any, Any] = table.groupby(["measure", "dataset"], sort=False).indices
-    groups = sorted(found.items(), key=lambda one: measures.index(one[0][0]))
+    places: dict[Any, Any] = table.groupby(["measure", "dataset"], sort=False).indices
+    groups = sorted(places.items(), key=lambda one: measures.index(one[0][0]))
     names: list[Any] = [key for key, _ in groups]
     titles = [measure.split(".")[1].capitalize() if measure.startswith("probe.") else "" for measure, _ in names]
     if len({dataset for _, dataset in names}) > 1:
