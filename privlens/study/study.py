@@ -269,14 +269,15 @@ class Study:
             if splits.dev is splits.test:
                 log.skipped("The evaluation set had", splits.test.skipped)
             self._train(out, processes, log)
-            rows, curves = self._measure(out, log), []
+            rows, curves, cut = self._measure(out, log), [], dict[int, list[str]]()
             for name, job in self._plan.finals.items():
                 trained = read_json(out / job.place / "training.json")
                 curves += [{"arm": name} | point for point in trained["curve"]]
-                if trained["pieces_cut"]:
-                    log.skipped(f"{name} lost", {"pieces from texts that were too long": trained["pieces_cut"]})
+                cut.setdefault(trained["pieces_cut"], []).append(name)
                 if (kept := read_json(out / "arms" / job.text / "example.json")["kept"]) is not None:
                     rows.append({"arm": name, "dataset": corpus.name, "measure": "words.kept", "value": kept})
+            for count in filter(None, cut):
+                log.skipped(f"{', '.join(cut[count])} lost", {"pieces from texts that were too long": count})
             write_csv(out / "curves.csv", pd.DataFrame(curves))
             arms = {arm.name: self._describe(arm, out) for arm in self._plan.arms}
             parts = {"train": splits.train, "dev": splits.dev, "test": splits.test}

@@ -51,7 +51,10 @@ def side_by_side(results: Results, titles: Mapping[str, str]) -> Sheet:
             sheet.add(panel, **look, **point, legendgroup="claimed")
         if found.floor.notna().any():
             sheet.rule(panel, "x", found.floor.mean())
-        sheet.axis("x", plain(titles[measure]), panel).axis("y", None, panel, showticklabels=panel % columns == 0)
+        mode = "nonnegative" if measure.startswith("tab") else "normal"
+        sheet.axis("x", plain(titles[measure]), panel, rangemode=mode).axis(
+            "y", None, panel, showticklabels=panel % columns == 0
+        )
     names = [plain(arm) for arm in arms]
     sheet.axis("y", tickvals=list(range(len(arms))), ticktext=names, range=[len(arms) - 0.5, -0.5])
     return sheet.update(margin={"t": 30}, showlegend=True)

@@ -76,7 +76,7 @@ def _draw(sheet: Sheet, panel: int, results: Results, rows: pd.DataFrame, axis: 
             sheet.add(panel, x=span + span[::-1], y=[row.low] * 2 + [row.high] * 2, **band)
         sheet.add(panel, **styles[str(row.arm)], x=span, y=[row.value] * 2, mode="lines")
     points = rows.dropna(subset="x_value").sort_values("x_value")
-    joined = points[~points.protection.str.contains("student|pruning")]
+    joined = points[~points.protection.str.contains("student|pruning") & ~points.arm.str.fullmatch(r"teacher(-\d+)?")]
     for _, family in joined.groupby("protection") if axis.kind != "leak" else ():
         line = {"mode": "lines", "line": {"color": "#cccccc"}, "hoverinfo": "skip"}
         sheet.add(panel, x=family.x_value.tolist(), y=family.value.tolist(), **line)
