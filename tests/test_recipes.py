@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pandas as pd
 import pytest
 from conftest import ROOT, command, snapshot
 
-from privlens import load_results
+from privlens import load_results, stored_results
 from privlens.runtime.plugins import resolve
 from privlens.study.parameters import assignments
 from privlens.study.running import RECIPES, recipe_path
@@ -175,7 +176,12 @@ def test_an_installed_copy_runs_the_recipe(way, small, tmp_path):
         source = f"git+{copy.as_uri()}"
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env/bin/python"
+    if way == "git":  # the wheel shows that the requirements are complete; here they are borrowed
+        (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-m", "pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", source)
+    shipped = "import privlens; privlens.explore(); print(*privlens.stored_results().folder.parents[1].glob('tours/*'))"
+    assert str(tmp_path / "env") in (tours := run(python, "-c", shipped)) and "3-class.ipynb" in tours
     shutil.rmtree(copy)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"PATH": os.defpath}
     run(
@@ -194,10 +200,11 @@ def test_an_installed_copy_runs_the_recipe(way, small, tmp_path):
     shutil.rmtree(tmp_path / "env")
 
 
-@pytest.mark.slow
-def test_the_demo_shows_the_effect(tmp_path):
-    subprocess.run(command("demo", "--out", tmp_path), check=True)
-    results = load_results(tmp_path)
+@pytest.mark.parametrize("fresh", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_demo_shows_the_effect(fresh, tmp_path):
+    if fresh:
+        subprocess.run(command("demo", "--out", tmp_path), check=True)
+    results = load_results(tmp_path) if fresh else stored_results()
     headline = results.headline
     laplace = headline[headline.protection == "laplace"].sort_values("metric ε", ascending=False)
     assert len(laplace) == 3 and laplace.perplexity.is_monotonic_increasing
