@@ -258,6 +258,12 @@ def test_other_canaries_than_a_twins_are_refused_and_more_controls_are_not(resul
     assert figures(fewer, "baseline").value["exposure"] == pytest.approx(figures(results, "baseline").value["exposure"])
 
 
+def test_looking_for_canaries_that_a_study_never_planted_warns(toy_model, texts, tmp_path):
+    Study(texts[:60], model=toy_model, arms={}, controls=["baseline"], measures="size", steps=1).run(tmp_path / "a")
+    with pytest.warns(PrivlensWarning, match="without canaries"):
+        audit(tmp_path / "a/arms/baseline/model", canaries=Canaries(controls=2), measures="tab", out=tmp_path / "b")
+
+
 def test_coin_flips_do_not_crowd_real_users_out_of_a_batch(corpus):
     def rate(**audits):
         arms = {"a": DPSGD(noise_multiplier=1, unit="user", batch_size=5)}

@@ -25,12 +25,14 @@ privlensDraw(document.getElementById("NAME"), FIGURE);
 
 
 def draw_figures(cell):
-    """Turn plotly's JSON, for which Quarto shows nothing, into a live figure."""
+    """Turn plotly's JSON, which Quarto ignores, into a live figure. A table becomes a raw block too."""
     for number, output in enumerate(cell.get("outputs", ())):
+        block = "".join(output.get("data", {}).get("text/html", ""))  # for this type, Quarto would fetch jQuery
         if figure := output.get("data", {}).get(PLOTLY):
             name = f"figure-{cell['id']}-{number}"
             block = DRAW.replace("<div ", '<div id="NAME" ').replace("NAME", name)
             block = block.replace("FIGURE", json.dumps(figure).replace("<", "\\u003c"))
+        if block:
             output["data"] = {"text/markdown": f"```{{=html}}\n{block}\n```"}
 
 

@@ -21,8 +21,8 @@ def _each(rows: pd.DataFrame, form: str) -> str:
 def _audited(rows: pd.DataFrame) -> list[str]:
     broken = [
         f"The audit contradicts the guarantee of {row['arm']}: its ε is at least {row['value']:.2f}, and "
-        f"{row['claimed']:.2f} is claimed. A sound arm fails this way in at most 5% of runs. Do not rely on "
-        "that guarantee until a run with other canaries clears it."
+        f"the guarantee implies {row['claimed']:.2f} at the audit's δ. Do not rely on it. A sound arm fails this way "
+        "in at most 5% of runs, so a second failure with other canaries points to a fault."
         for row in rows.to_dict("records")
         if row["value"] > row["claimed"]
     ]
@@ -47,9 +47,9 @@ def _at_equal_perplexity(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[s
 
 
 def _strongest(table: pd.DataFrame, pattern: str) -> pd.DataFrame:
-    """Of the measures that match, each arm's highest row, and one that is clearly above chance if it has any."""
+    """Of the measures that match, each arm's best row, clearly above chance if any is. `high` is that of them all."""
     rows = table[table.measure.str.fullmatch(pattern)]
-    ranks = rows.value + (rows.low > rows.floor)
+    rows, ranks = rows.assign(high=rows.groupby("arm").high.transform("max")), rows.value + (rows.low > rows.floor)
     return rows.loc[ranks.groupby(rows.arm, sort=False).idxmax()] if len(rows) else rows
 
 
@@ -82,8 +82,8 @@ def _short_training(arms: Mapping[str, Any]) -> list[str]:
     if not epochs:
         return []
     return [
-        f"{len(epochs)} of the {len(arms)} arms trained for less than an epoch, down to {min(epochs):.2g}. They read a "
-        "canary less often than it was inserted, and longer training may leak more."
+        f"{len(epochs)} of the {len(arms)} arms read a record less than once on average, down to {min(epochs):.2g} times. "
+        "Longer training may leak more."
     ]
 
 

@@ -7,6 +7,7 @@ __all__ = ['PUBLIC_SENTENCE', 'Study']
 
 # %% ../../nbs/api/study/study.ipynb #4b0cda37
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -231,6 +232,9 @@ class Study:
         counts = job.settings.sampler.get("unit") or ("record" if job.settings.whole_records else "chunk")
         units = trained["chunks"] if counts == "chunk" else len(self._plan.train)
         share = job.settings.sampler.get("sample_rate") or min(1, job.settings.batch_size / units)
+        if counts == "user":  # a drawn user brings only some of their records
+            cap = job.settings.sampler["records_per_user"]
+            share *= sum(min(count, cap) for count in Counter(self._plan.train.users).values()) / units
         teacher = next((name for name in job.phase.needs if name.count("/") == 1), None)
         return describe_guarantee(Guarantee.load(folder / "model" / "guarantee.json")) | {
             "protection": arm.protection,
