@@ -19,9 +19,9 @@ format:
     toc: true
     html-math-method: mathml
     grid:
-      body-width: 860px
-      sidebar-width: 240px
-      margin-width: 180px
+      body-width: 920px
+      sidebar-width: 230px
+      margin-width: 130px
 
 website:
   title: privlens

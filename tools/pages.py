@@ -1,4 +1,4 @@
-"""Build the site into _docs, and check its links. nbdev also imports this file, for `draw_figures`."""
+"""Build the site into _docs, and check its links. nbdev also imports this file, for its two processors."""
 
 import json
 import os
@@ -22,6 +22,11 @@ await (globalThis.privlensLoaded ??= new Promise((onload) => {
 }));
 privlensDraw(document.getElementById("NAME"), FIGURE);
 </script>"""
+
+
+def hide_module_name(cell):
+    if "default_exp" in cell.directives_:
+        del cell["source"]
 
 
 def draw_figures(cell):

@@ -82,8 +82,8 @@ def _short_training(arms: Mapping[str, Any]) -> list[str]:
     if not epochs:
         return []
     return [
-        f"{len(epochs)} of the {len(arms)} arms read a record less than once on average, down to {min(epochs):.2g} times. "
-        "Longer training may leak more."
+        f"{len(epochs)} of the {len(arms)} arms read a record less than once on average, down to {min(epochs):.2g} "
+        "times. Longer training may leak more."
     ]
 
 
