@@ -259,9 +259,10 @@ def test_other_canaries_than_a_twins_are_refused_and_more_controls_are_not(resul
 
 
 def test_looking_for_canaries_that_a_study_never_planted_warns(toy_model, texts, tmp_path):
-    Study(texts[:60], model=toy_model, arms={}, controls=["baseline"], measures="size", steps=1).run(tmp_path / "a")
+    arms = {"b": DPSGD(noise_multiplier=1, accountant="rdp")}
+    Study(texts[:60], model=toy_model, arms=arms, controls=[], measures="size", steps=1).run(tmp_path / "a")
     with pytest.warns(PrivlensWarning, match="without canaries"):
-        audit(tmp_path / "a/arms/baseline/model", canaries=Canaries(controls=2), measures="tab", out=tmp_path / "b")
+        audit(tmp_path / "a/arms/b/model", canaries=Canaries(controls=2), measures="tab", out=tmp_path / "b")
 
 
 def test_coin_flips_do_not_crowd_real_users_out_of_a_batch(corpus):

@@ -49,6 +49,6 @@ def audit(
     options = Options(layers=None, train_sentences=None, random_encoder=False, show_text=False)
     results = measure_models(models, material, lenses, Path(out), options, None if start is None else find_model(start))
     for name, claim in results.guarantees.items() if canaries else ():
-        if "protection" in claim.parameters and "canaries" not in claim.parameters:
+        if claim.formal and "canaries" not in claim.parameters:
             warn(f"{name} was trained by a study without canaries. Unless its corpus held them, no leak can show.")
     return results

@@ -41,7 +41,7 @@ class PrivateCompression(PrivateFinetuning):
         return super()._usual() | {"epsilon": [4]}
 
     def _measures(self) -> list[Any]:
-        return [*super()._measures(), "cka", "size", "latency"]
+        return [*super()._measures(), self._similarity("cka"), "size", "latency"]
 
     def _compression(self, row: str) -> list[dict[str, Any]]:
         if (spec := ROWS[row]) is None:

@@ -6,6 +6,7 @@
 __all__ = ['PrivateFinetuning']
 
 # %% ../../nbs/api/study/private_finetuning.ipynb #26754885
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
     from privlens.study.study import Study
 
 # %% ../../nbs/api/study/private_finetuning.ipynb #95e4ec5b
+def _two_centuries(corpus: "Corpus", each: int = 6000) -> "Corpus":
+    """As many paragraphs of the 1800s as of the 1900s: clipping favours a commoner label."""
+    parts = [[n for n, label in enumerate(corpus.labels or ()) if label == name] for name in ("1800s", "1900s")]
+    chosen = corpus.select([part[len(part) * n // each] for part in parts for n in range(each)])
+    return replace(chosen, name="State of the Union, 1821–1999")
+
+
 class PrivateFinetuning(Parameters):
     """The recipe's parameters, which its notebook explains."""
 
@@ -78,7 +86,12 @@ class PrivateFinetuning(Parameters):
         model = "distilbert/distilgpt2" if self.task == "causal-lm" else "google/bert_uncased_L-2_H-128_A-2"
         small = self.corpus is None  # the sample's paragraphs are long, and its presidents few
         batch_size = (8 if small else 64) if self.unit == "user" else 256 if self.task == "classification" else 64
-        return {"model": model, "epsilon": [8, 1], "batch_size": batch_size, "max_length": 64 if small else 128}
+        usual = {"model": model, "epsilon": [8, 1], "batch_size": batch_size, "max_length": 128}
+        return usual | ({"max_length": 48, "clip_norm": 10, "dropout": 0} if self._on_centuries else {})
+
+    @property
+    def _on_centuries(self) -> bool:
+        return self.corpus is None and self.task == "classification"
 
     def _get(self, name: str) -> Any:
         found = getattr(self, name)
@@ -100,7 +113,10 @@ class PrivateFinetuning(Parameters):
         return {f"epsilon-{e:g}": self._private(e, "finetune") for e in sorted(set(self._get("epsilon")), reverse=True)}
 
     def _measures(self) -> list[Any]:
-        return ["accuracy" if self.task == "classification" else "perplexity", "rsa"]
+        return ["accuracy" if self.task == "classification" else "perplexity", self._similarity("rsa")]
+
+    def _similarity(self, name: str) -> Any:
+        return {"name": name, "sentences": 1000} if self.corpus is None else name
 
     def _corpora(self) -> "tuple[Corpus, Corpus | None]":
         from privlens.data.corpus import load_corpus, load_labelled
@@ -109,9 +125,9 @@ class PrivateFinetuning(Parameters):
         labelled = self.task == "classification"
         if self.corpus is None:
             who: dict[str, Any] = {"user": "president" if self.unit == "user" else None}
-            return sample_corpus(
-                since=1821 if labelled or who["user"] else 1990, label="century" if labelled else None, **who
-            ), None
+            since = 1821 if labelled or who["user"] else 1990
+            sample = sample_corpus(since=since, label="century" if labelled else None, **who)
+            return _two_centuries(sample) if labelled else sample, None
         corpus, evaluation, read = self.corpus, self.evaluation, load_labelled if labelled else load_corpus
         if (folder := Path(corpus).expanduser()).is_dir() and (folder / "train.tsv").is_file():  # a task of GLUE
             held = [folder / name for name in ("dev.tsv", "dev_matched.tsv") if (folder / name).is_file()]
@@ -138,7 +154,6 @@ class PrivateFinetuning(Parameters):
             epochs=self.epochs or (self._epochs("finetune") if self.preset else 1),
             batch_size=self._get("batch_size"),
             learning_rate=self.baseline_learning_rate,
-            **self.model_dump(
-                include={"micro_batch_size", "dropout", "freeze", "lora", "controls", "held_out", "seed"}
-            ),
+            dropout=self._get("dropout"),
+            **self.model_dump(include={"micro_batch_size", "freeze", "lora", "controls", "held_out", "seed"}),
         )
