@@ -5,7 +5,7 @@ project:
     - "index.ipynb"
     - "guide/*"
     - "recipes/*.ipynb"
-    - "api/**/*.ipynb"
+    - "api/*.ipynb"
 
 execute:
   enabled: false
@@ -52,4 +52,4 @@ website:
       - section: Recipes
         contents: "recipes/*.ipynb"
       - section: Source notebooks
-        contents: "api/*"
+        contents: "api/*.ipynb"

@@ -251,6 +251,7 @@ def test_inspect_counts_what_the_sources_say(path, format, records, probe, data,
     assert (found["format"], found["records"]) == (format, records) and probe in found["probes"]
 
 
+@pytest.mark.slow
 def test_gums_three_layers_agree_and_follow_its_list_of_splits(data):
     sources = load_annotations(data / "gum")
     assert [source.name for source in sources] == ["gum/const", "gum/dep", "gum/ontogum"]

@@ -175,6 +175,7 @@ def figures(results, arm):
     return results.table[results.table.arm == arm].set_index("measure")
 
 
+@pytest.mark.slow
 def test_the_audits_see_a_leak_without_protection_and_none_under_dp(results):
     plain, private = figures(results, "baseline"), figures(results, "private")
     assert plain.value["exposure.x50"] == plain.value["exposure"] >= 0.8 * math.log2(1000) and plain.value["tab"] > 0.5
@@ -191,6 +192,7 @@ def test_the_audits_see_a_leak_without_protection_and_none_under_dp(results):
     assert "audited_epsilon" not in figures(results, "words").index
 
 
+@pytest.mark.slow
 def test_known_authors_are_held_out_at_random_and_never_trained_on(results, corpus):
     splits = with_known(split_corpus(corpus, 0.25), 0.25)
     trained = (results.folder / "arms/baseline/text.json").read_text()
@@ -201,6 +203,7 @@ def test_known_authors_are_held_out_at_random_and_never_trained_on(results, corp
     assert any("hash of a record's words" in limit for limit in results.guarantees["words"].not_covered)
 
 
+@pytest.mark.slow
 def test_alone_the_audits_give_a_studys_figures_and_scikit_learns(results, corpus, tmp_path):
     splits, folders = (
         with_known(split_corpus(corpus, 0.25), 0.25),
@@ -250,6 +253,7 @@ def test_alone_the_audits_give_a_studys_figures_and_scikit_learns(results, corpu
     assert [gap.low, gap.high] == pytest.approx(np.expm1(welch.confidence_interval()), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_other_canaries_than_a_twins_are_refused_and_more_controls_are_not(results, tmp_path):
     model = results.folder / "arms/baseline/model"
     with pytest.raises(PrivlensError, match="trained with other canaries"):
@@ -284,6 +288,7 @@ def test_the_summary_gives_the_strongest_attack_and_what_the_others_leave_open()
     assert "0.700 for a (by zlib)" in sentence and "up to 0.560" in sentence
 
 
+@pytest.mark.slow
 def test_twins_are_marked_and_the_report_draws_every_audit_without_text(results, page, tmp_path):
     assert all(
         claim.parameters["audit_twin"] and "audit's twin" in claim.statement for claim in results.guarantees.values()
@@ -303,6 +308,7 @@ def test_twins_are_marked_and_the_report_draws_every_audit_without_text(results,
 
 
 @pytest.mark.parametrize("unit", ["record", "user"])
+@pytest.mark.slow
 def test_dp_sgd_with_its_noise_turned_off_is_caught(unit, toy_model, tmp_path, monkeypatch):
     rows = [{"text": f"{['war', 'peace'][n % 2]} {n}", "label": n % 2, "user": n // 2} for n in range(60)]
     private, corpus = DPSGD(epsilon=0.5, delta=1e-5, unit=unit), load_corpus(rows, label="label", user="user")

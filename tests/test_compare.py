@@ -177,6 +177,7 @@ def test_a_study_takes_annotations_and_says_which_probes_it_left_out(toy_model, 
     assert "Left out constituents, entities, relations, roles, coreference" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_recipe(toy_model, treebank, tmp_path):
     given = {"models": f"{toy_model},{toy_model}", "annotations": treebank, "measures": "rsa,depth", "sentences": 50}
     parameters = [part for pair in given.items() for part in ("-p", *pair)]

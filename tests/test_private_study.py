@@ -266,14 +266,15 @@ def test_a_checkpoint_that_forgot_its_ledger_releases_nothing(toy_model, tmp_pat
     assert not (tmp_path / "arms/a/model").exists()
 
 
+@pytest.mark.slow
 def test_noise_is_secret_unless_seeded_and_then_two_workers_give_ones_weights(toy_model, tmp_path):
-    arms = {"secret": DPSGD(epsilon=8), "seeded": [DPSGD(epsilon=8, unit="user", noise_seed=987654321), Student()]}
+    arms = {"secret": DPSGD(epsilon=8), "seeded": [DPSGD(epsilon=8, unit="user", noise_seed=731904528), Student()]}
     planned = study(toy_model, arms, load_corpus(TRAIN, user="user", label="label"), dropout=0, steps=6, batch_size=9)
     one, two = (planned.run(tmp_path / str(count), processes=count) for count in (1, 2))
     gaps = {arm: max((w - weights(two, arm)[n]).abs().max() for n, w in weights(one, arm).items()) for arm in arms}
     assert gaps["secret"] > 1e-3 and gaps["seeded"] < 2e-5
     assert one.guarantees["seeded"].void and one.table.query("arm != 'secret'").epsilon.isna().all()
-    assert not any(b"987654321" in file.read_bytes() for file in one.folder.rglob("*.*"))
+    assert not any(b"731904528" in file.read_bytes() for file in one.folder.rglob("*.*"))
 
 
 def test_masks_and_dropout_do_not_follow_the_public_seed(toy_model, texts, tmp_path):

@@ -50,6 +50,7 @@ def test_privlens_run(small):
     assert "uxley" not in notebook + result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_plain_papermill(small):
     Path("run").mkdir()
     given = ["-r", "text", "007", "-p", "epsilon", "[20, 40]", "-p", "show_text", "false", "-p", "processes", "1"]
@@ -62,6 +63,7 @@ def test_plain_papermill(small):
 @pytest.mark.parametrize(
     ("name", "value", "message"), [("epsilom", "1", "Did you mean 'epsilon'"), ("steps", "many", "Invalid steps")]
 )
+@pytest.mark.slow
 def test_plain_papermill_refuses_a_wrong_parameter(name, value, message, tmp_path):
     result = papermill(tmp_path / "executed.ipynb", "-p", name, value, "-p", "out", tmp_path / "run")
     assert result.returncode != 0 and message in result.stderr and not (tmp_path / "run").exists()

@@ -32,7 +32,7 @@ def test_the_site_builds_with_sound_links_and_live_figures_and_asks_nothing_of_o
         threading.Thread(target=server.serve_forever, daemon=True).start()
         home, requests = f"http://127.0.0.1:{server.server_port}/", []
         page.on("request", lambda request: requests.append(request.url))
-        for name in ("api/audits/exposure.html", "guide/tutorial.html", "index.html"):
+        for name in ("api/audits.html", "guide/tutorial.html", "index.html"):
             page.goto(home + name, wait_until="networkidle")
         page.locator(".js-plotly-plot .legendtoggle").first.click()
         page.wait_for_function("document.querySelector('.js-plotly-plot').data.some(t => t.visible === 'legendonly')")

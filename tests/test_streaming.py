@@ -133,6 +133,7 @@ def assert_whole_and_fresh(path, records=30_000, lengths=5):
 
 
 @pytest.mark.parametrize("launcher", ["--processes", "torchrun"])
+@pytest.mark.slow
 def test_two_workers_share_the_file_and_draw_different_noise(launcher, toy_vectors, tmp_path):
     numbered(tmp_path / "in.csv", lengths=1)  # so that the workers' blocks are the same text
     run = command("privatize", "in.csv", "-o", "out.csv", "--column", "text", "--epsilon", 1, "--vectors", toy_vectors)
@@ -145,6 +146,7 @@ def test_two_workers_share_the_file_and_draw_different_noise(launcher, toy_vecto
     assert_whole_and_fresh(tmp_path / "out.csv", lengths=1)
 
 
+@pytest.mark.slow
 def test_after_a_kill_it_keeps_the_finished_blocks_and_loses_nothing(cli, toy_vectors, tmp_path):
     numbered(tmp_path / "in.csv", 100_000)
     arguments = ["privatize", tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--column", "text"]

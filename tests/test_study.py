@@ -116,9 +116,8 @@ def test_two_unseeded_runs_draw_different_noise(toy_model, texts, tmp_path):
     study = Study(texts, model=toy_model, arms={"a": WORDS, "b": WORDS}, controls=[], **QUICK)
     results = [study.run(tmp_path / name) for name in ("first", "second")]
     assert len({file.read_bytes() for file in tmp_path.glob("*/arms/*/text.json")}) == 4
-    assert (
-        set(results[0].table.reference.dropna()) == {"the starting model"} and "cannot be set" in results[0].summary[0]
-    )
+    assert set(results[0].table.reference.dropna()) == {"the starting model"}
+    assert "gap between seeds is unknown" in results[0].summary[0]
 
 
 def test_a_changed_setting_redoes_only_what_it_affects(toy_model, texts, tmp_path):
@@ -156,6 +155,7 @@ def test_a_seeded_arm_is_not_reused_for_an_unseeded_one(toy_model, texts, tmp_pa
         )
 
 
+@pytest.mark.slow
 def test_plugins_join_by_name_reach_the_workers_and_are_redone_when_edited(toy_model, texts, tmp_path):
     file = tmp_path / "mine.py"
     file.write_text(PLUGINS)

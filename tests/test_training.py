@@ -91,6 +91,7 @@ def test_pieces_that_do_not_fit_are_counted_and_a_literal_sep_is_text(pieces, so
     assert (len(long.ids), long.cut) == (126, 74) and not set(literal.ids) & set(source.tokenizer.all_special_ids)
 
 
+@pytest.mark.slow
 def test_two_workers_give_one_workers_weights(toy_model, texts, tmp_path):
     study = Study(
         texts, model=toy_model, arms={}, controls=["baseline"], measures="perplexity", steps=12, batch_size=5, dropout=0

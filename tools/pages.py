@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import shutil
-import subprocess
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import nbformat
+import yaml
+from nbdev.quarto_render import render_quarto
+from nbdev.serve import proc_nbs
 from plotly.offline import get_plotlyjs
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +43,41 @@ def draw_figures(cell):
             block = block.replace("FIGURE", json.dumps(figure).replace("<", "\\u003c"))
         if block:
             output["data"] = {"text/markdown": f"```{{=html}}\n{block}\n```"}
+
+
+def relinked(text, file, root):
+    """`text` with its links from the site's root. A source notebook is a section of its package's page."""
+
+    def link(found):
+        parts = (file.parent / found[1]).resolve().relative_to(root).parts
+        if parts[0] == "api" and len(parts) > 2:
+            return f"](/api/{parts[1]}.ipynb#{'-'.join(parts[2:]).removesuffix('.ipynb')})"
+        return f"](/{'/'.join(parts)}{found[2] or ''})"
+
+    return re.sub(r"\]\(([\w./-]+\.(?:ipynb|md))(#[\w-]+)?\)", link, text)
+
+
+def gather(root):
+    """Make one page of each package's notebooks: that is easier to browse, and Quarto takes seconds for a page."""
+    packages = {}
+    for file in root.glob("guide/*.md"):
+        file.write_text(relinked(file.read_text("utf-8"), file, root), "utf-8")
+    for file in sorted(root.rglob("*.ipynb")):
+        notebook, parts = nbformat.read(file, 4), file.relative_to(root).with_suffix("").parts
+        for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
+            cell.source = relinked(cell.source, file, root)
+        if parts[0] != "api" or len(parts) == 2:
+            nbformat.write(notebook, file)
+            continue
+        about = next(yaml.safe_load_all(notebook.cells[0].source))
+        heading = f"## {about['title']} {{#{'-'.join(parts[2:])}}}\n\n`privlens.{'.'.join(parts[1:])}`: "
+        cells = [nbformat.v4.new_markdown_cell(heading + about["description"]), *notebook.cells[1:]]
+        packages.setdefault(parts[1], []).extend(cells)
+    for name, cells in packages.items():
+        shutil.rmtree(root / "api" / name)
+        title = nbformat.v4.new_raw_cell(f"---\ntitle: {name}\n---")
+        page = nbformat.v4.new_notebook(cells=[title, *cells], metadata=notebook.metadata)
+        nbformat.write(page, root / "api" / f"{name}.ipynb")
 
 
 class Page(HTMLParser):
@@ -75,11 +114,12 @@ def faults(site):
 
 
 def build():
-    if not shutil.which("quarto"):  # nbdev would try to download it
+    if not shutil.which("quarto"):
         sys.exit("The site needs Quarto on PATH: see the contributing guide.")
     shutil.rmtree(ROOT / "_proc", ignore_errors=True)
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tools")}
-    subprocess.run([Path(sys.executable).with_name("nbdev-docs")], cwd=ROOT, env=environment, check=True)
+    os.chdir(ROOT)
+    gather(staged := proc_nbs(n_workers=0).resolve())
+    render_quarto(staged, ROOT / "_docs", n_workers=2)
     script = f"{get_plotlyjs()}\n;{(ROOT / 'privlens/assets/draw.js').read_text()}"
     (ROOT / "_docs/assets").mkdir(exist_ok=True)
     (ROOT / "_docs/assets/figures.js").write_text(f"(function (define) {{\n{script}\n}}).call(globalThis);\n", "utf-8")
