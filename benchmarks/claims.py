@@ -22,7 +22,7 @@ if __name__ == "__main__":
     runs = [load_results(folder) for folder in sys.argv[1:]]
     table = pd.concat(run.table[run.table.measure.isin(MEASURES)] for run in runs)
     print(table.groupby(["arm", "measure"], sort=False).value.agg(spread).unstack(sort=False).to_string())
-    for measure in (measure for measure in LEAKS if measure in set(table.measure)):
+    for measure in (measure for measure in LEAKS if {measure, "perplexity"} <= set(table.measure)):
         pairs = pd.concat({number: run.matched(measure) for number, run in enumerate(runs)}, names=["run"])
         pairs = pairs[~pairs["first"].str.startswith("dp") & pairs["second"].str.startswith("dp")]
         pairs = pairs.droplevel(1).sort_values(["first", "second"]).round(3)

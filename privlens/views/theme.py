@@ -64,7 +64,7 @@ def panels(
         template={"layout": {"xaxis": axis, "yaxis": axis, "hovermode": "closest", **white}},
         font={"family": "system-ui, sans-serif", "size": 12, "color": "#222222"},
         height=height * rows + 70,
-        margin={"l": 10, "r": 20, "t": 80 if any(titles) else 50, "b": 10},
+        margin={"l": 75, "r": 20, "t": 80 if any(titles) else 50, "b": 55},  # if labels fit, plotly draws once
         legend={"orientation": "h", "x": 0, "y": 1, "yref": "container", "yanchor": "top"},
     )
 
