@@ -21,7 +21,7 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(BIN)/nbdev-test nbs/api --n-workers 2
 
 test-slow: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 # After editing a notebook.
 export: .venv/installed-dev

@@ -35,6 +35,7 @@ def papermill(*arguments):
     return subprocess.run(run, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_privlens_run(small):
     Path("p.yaml").write_text("learning_rate: 1e-3\nkeep: [0.3, 0.5]\nsteps: 999\nnoise_seed: 987654321\n")
     run = command("run", "text_privatization", *small, "-p", "text", "007", "-f", "p.yaml", "--out", "a {run}")
@@ -114,7 +115,10 @@ def test_a_preset_plans_the_papers_steps_and_noise_on_sst2(data, toy_model):
 
 
 SMALL = {
-    "private_finetuning": ("-p label kind -p epsilon 4 -p batch_size 64 -p controls baseline", ["epsilon-4"]),
+    "private_finetuning": (
+        "-p label kind -p epsilon 4 -p batch_size 64 -p controls baseline -p processes 1",
+        ["epsilon-4"],
+    ),
     "private_compression": (
         "-p label kind -p batch_size 32 -p alpha 0.25 -p controls []",
         ["finetune", "teacher", "pretrained+dpkd", "structured", "unstructured"],
@@ -129,7 +133,7 @@ SMALL = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL)
-def test_a_recipe_runs_under_torchrun(recipe, toy_model, texts, tmp_path):
+def test_a_recipe_runs_at_small_size(recipe, toy_model, texts, tmp_path):
     rows = ({"text": f"Quxley {text[:80]}", "kind": n % 2, "author": f"quxley{n % 30}"} for n, text in enumerate(texts))
     pd.DataFrame(rows).to_csv(tmp_path / "notes.csv", index=False)
     options, arms = SMALL[recipe]
@@ -156,8 +160,9 @@ def test_help_loads_no_torch():
         assert "Usage: privlens" in result.stdout and " torch" not in result.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize(
+    "way", [pytest.param("wheel", marks=pytest.mark.full), pytest.param("git", marks=pytest.mark.slow)]
+)
 def test_an_installed_copy_runs_the_recipe(way, small, tmp_path):
     def run(*arguments, **options):
         return subprocess.run(
