@@ -73,7 +73,8 @@ class MeanGradient(GradientRule):
         """The workers take the items in turn, in order of length. The loss that it returns is without the penalty."""
         peers, weights = world(), trainable(model)
         buffer, mine = gradient_buffer(weights), slice(peers.rank, None, peers.size)
-        model.get_input_embeddings().sparse = True  # a step looks up few rows; they are added into the dense buffer
+        if hasattr(model, "get_input_embeddings"):
+            model.get_input_embeddings().sparse = True  # a step looks up few rows; they are added into the dense buffer
 
         def backward(batch: Batch) -> float:
             buffer.zero_()

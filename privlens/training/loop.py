@@ -167,7 +167,7 @@ def train(
                     _batch(draw, examples, task, pieces, settings.seed, step),
                 )
                 began = time.perf_counter()
-                model.train()
+                task._before_step(model.train(), step)
                 if not math.isfinite(loss := backward(batch)):
                     raise PrivlensError(f"{label}: the loss is not finite at step {step}. Lower learning_rate.")
                 losses += [loss] if batch else []

@@ -82,6 +82,9 @@ class Objective(Settings):
         """An item made of these ids, for checks that must not touch the corpus."""
         return ids, ids.roll(1).masked_fill(torch.arange(len(ids)) % 3 == 1, IGNORE)[:, None]
 
+    def _before_step(self, model: Any, step: int) -> None:
+        """Called before each step, for a loss that changes as training goes on."""
+
     def importance(self, item: Item) -> float:
         """The weight of an item's loss, up to 1."""
         return 1.0
