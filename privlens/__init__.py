@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from .study.results import Results as Results, load_results as load_results
     from .study.stored import stored_results as stored_results
     from .study.study import Study as Study
+    from .study.style_study import StyleStudy as StyleStudy
+    from .style.misspelling import misspell as misspell
+    from .style.rewriter import Rewriter as Rewriter
     from .views.saving import save as save
     from .widgets import explore as explore
 
@@ -43,8 +46,10 @@ _HOMES = {
     "Protection": "study.protections",
     "Pruning": "study.compressed",
     "Results": "study.results",
+    "Rewriter": "style.rewriter",
     "Student": "study.compressed",
     "Study": "study.study",
+    "StyleStudy": "study.style_study",
     "Triplet": "study.regularized",
     "audit": "study.auditing",
     "check_mechanism": "mechanisms.checks",
@@ -53,6 +58,7 @@ _HOMES = {
     "explore": "widgets",
     "load_corpus": "data.corpus",
     "load_results": "study.results",
+    "misspell": "style.misspelling",
     "rsa": "lenses.rsa",
     "sample_corpus": "data.sample",
     "save": "views.saving",

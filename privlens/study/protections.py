@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Protection']
 
-# %% ../../nbs/api/study/protections.ipynb #291ae03f
+# %% ../../nbs/api/study/protections.ipynb #3925bfa5
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..data.corpus import Corpus
@@ -17,7 +18,7 @@ from ..runtime.plugins import has_source, identity
 from ..runtime.settings import Settings
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/protections.ipynb #5276b148
+# %% ../../nbs/api/study/protections.ipynb #7ce7032d
 class Protection(Settings):
     """Subclass it and define `rewrite`, `training` or both. Its settings are typed fields, as in a dataclass."""
 
@@ -54,6 +55,10 @@ class Protection(Settings):
     def _fingerprint(self) -> Any:
         """JSON that changes whenever the result may; `None` if that cannot be told."""
         return identity(self) if has_source(self) else None
+
+    def _folders(self) -> list[Path]:
+        """The folders that it reads, which a run must not replace."""
+        return []
 
     def _keep(self) -> float | None:
         """The share of a public text's words that it leaves unchanged."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARM_COLUMNS', 'COLUMNS', 'describe_guarantee', 'Results', 'load_results']
 
-# %% ../../nbs/api/study/results.ipynb #2c74509d
+# %% ../../nbs/api/study/results.ipynb #6fc08570
 import html
 import shutil
 from collections.abc import Mapping
@@ -24,6 +24,7 @@ from ..runtime.plugins import resolve
 from . import findings, matching
 from .folder import read_run
 from .leaks import summarize_leaks
+from .style_findings import summarize_style
 
 # %% ../../nbs/api/study/results.ipynb #a8a82365
 ARM_COLUMNS = ("arm", "protection", "epsilon", "epsilon_kind", "delta", "unit", "keep", "seed")
@@ -65,14 +66,14 @@ def _read_csv(path: Path) -> pd.DataFrame:
         table[name] = table[name].str.replace(r"^ (?=[=+@-])", "", regex=True)  # the guard against formulas
     return table
 
-# %% ../../nbs/api/study/results.ipynb #1ccf2137
+# %% ../../nbs/api/study/results.ipynb #5ec77d76
 class Results:
     """A finished run. `table` has the final figures, `curves` the learning curves, `guarantees` each arm's claim."""
 
     def __init__(self, folder: Path, run: Mapping[str, Any]) -> None:
         self.folder, self._run = folder, run
         self.table = _read_csv(folder / "results.csv")
-        self.curves = _read_csv(folder / "curves.csv") if run["kind"] == "study" else pd.DataFrame(columns=["arm"])
+        self.curves = _read_csv(folder / "curves.csv") if run["kind"] != "comparison" else pd.DataFrame(columns=["arm"])
         self.guarantees = {name: Guarantee(**arm["guarantee"]) for name, arm in run["arms"].items()}
         self._details: list[dict[str, Any]] = read_json(folder / "details.json") or []
 
@@ -84,6 +85,8 @@ class Results:
     @property
     def summary(self) -> list[str]:
         """The findings in plain sentences."""
+        if self._run["kind"] == "style study":
+            return summarize_style(self.table)
         if self._run["kind"] == "comparison":
             return findings.summarize_comparison(self.table) + summarize_leaks(self.table, self._run["arms"])
         return findings.summarize(self.table, self._run["arms"]) + summarize_leaks(self.table, self._run["arms"])
@@ -129,10 +132,12 @@ class Results:
         Models of one corpus compose, so each export is recorded, and a later one's guarantee lists the earlier ones.
         """
         self._refuse_stored()
-        if self._run["kind"] != "study":
+        if self._run["kind"] == "comparison":
             raise PrivlensError("A comparison trains no model, so it has none to export.")
         if arm not in self._run["arms"]:
             raise unknown("arm", arm, self._run["arms"])
+        if "model_sha256" not in self._run["arms"][arm] and self._run["kind"] == "style study":
+            raise PrivlensError(f"{arm} trained no rewriter, so it has none to export.")
         target, model = Path(to).expanduser(), self.folder / "arms" / arm / "model"
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise PrivlensError(f"{target} holds something already. Export to a new or empty folder.")

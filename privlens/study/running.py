@@ -30,12 +30,13 @@ from .folder import check_folder
 from .parameters import assignments
 from .results import Results, load_results
 
-# %% ../../nbs/api/study/running.ipynb #748056e4
+# %% ../../nbs/api/study/running.ipynb #e9b5b5af
 RECIPES = {
     "text_privatization": "privlens.study.text_privatization:TextPrivatization",
     "private_finetuning": "privlens.study.private_finetuning:PrivateFinetuning",
     "private_compression": "privlens.study.private_compression:PrivateCompression",
     "memorization": "privlens.study.memorization:Memorization",
+    "style_pooling": "privlens.study.style_pooling:StylePooling",
     "compare_models": "privlens.study.compare_models:CompareModels",
 }
 

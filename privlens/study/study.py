@@ -60,7 +60,7 @@ class _Design(Schedule):
 class _Launch(Settings):
     processes: Count
 
-# %% ../../nbs/api/study/study.ipynb #30272093
+# %% ../../nbs/api/study/study.ipynb #a11dd226
 def _canaries(given: object, lenses: Sequence[Lens], seed: int) -> Canaries | None:
     """The one set of canaries that is planted and audited."""
     audits = [lens for lens in lenses if isinstance(lens, CanaryAudit)]
@@ -268,6 +268,7 @@ class Study:
         corpus, splits, config = self._corpus, self._splits, self._source.config
         inputs = [*corpus.files, *splits.test.files, *(file for source in self._annotations for file in source.files)]
         inputs += [model.folder for model in self._plan.models.values()]
+        inputs += [folder for arm in self._plan.arms for step in arm.steps for folder in step._folders()]
         with claimed(out, "study", inputs, list(self._plan.finals)):
             log.skipped("The corpus had", corpus.skipped)
             if splits.dev is splits.test:

@@ -22,9 +22,9 @@ from ..training.batches import Item
 from ..training.examples import Example
 from ..training.objectives import Objective
 
-# %% ../../nbs/api/style/learner.ipynb #c7b73016
+# %% ../../nbs/api/style/learner.ipynb #3a9b0cc1
 class Learner(nn.Module):
-    """A `network` in training, with the frozen `priors`, the `adversary` and the `judge` that its objective may need."""
+    """A `network` in training, with the frozen `priors`, `adversary` and `judge` that its objective may need."""
 
     def __init__(
         self,

@@ -6,10 +6,11 @@
 __all__ = ['PASSAGE_WORDS', 'SMOOTHING', 'LEAST_COUNT', 'lower_words', 'sentences', 'even_parts', 'passages', 'Lexicon',
            'make_lexicon']
 
-# %% ../../nbs/api/style/lexicon.ipynb #2f56df31
+# %% ../../nbs/api/style/lexicon.ipynb #9db4c0bc
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +46,7 @@ def passages(words: Sequence[str]) -> list[Sequence[str]]:
     """The sentences of `words`, with the long ones cut into parts of at most `PASSAGE_WORDS`."""
     return [part for one in sentences(words) for part in even_parts(one, -(-len(one) // PASSAGE_WORDS))]
 
-# %% ../../nbs/api/style/lexicon.ipynb #b6081503
+# %% ../../nbs/api/style/lexicon.ipynb #7a31c633
 SMOOTHING = 5
 LEAST_COUNT = 3
 
@@ -60,6 +61,16 @@ class Lexicon:
 
     def __len__(self) -> int:
         return len(self.words)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `from_json` reads."""
+        return {"words": self.words, "domains": self.domains, "counts": self.counts.tolist()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """The lexicon that `to_json` described."""
+        counts = np.array(fields["counts"], np.int64).reshape(len(fields["domains"]), len(fields["words"]))
+        return cls(fields["words"], fields["domains"], counts)
 
     def encode(self, words: Iterable[str]) -> list[int]:
         """Each word's id."""

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..runtime.settings import Count, Settings
 from .lexicon import Lexicon
 
-# %% ../../nbs/api/style/networks.ipynb #5153b1fd
+# %% ../../nbs/api/style/networks.ipynb #81e3dc9e
 class _Through(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, soft: Tensor, table: Tensor) -> Tensor:
@@ -48,6 +48,10 @@ class Passages(NamedTuple):
     def spread(self, values: Tensor) -> Tensor:
         """From a value for each present word to `[passages, length, …]`, with zeros for the padding."""
         return values.new_zeros(*self.ids.shape, *values.shape[1:]).index_put((self.present,), values)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """From `[passages, length, width]`, the mean over each passage's words."""
+        return (values * self.present[..., None]).sum(1) / self.lengths[:, None]
 
     def embedded(self, table: Tensor) -> Tensor:
         """`[passages, length, width]`: each word's row of `table`."""
@@ -144,7 +148,7 @@ class Encoder(nn.Module):
         back = self.backward(inputs[rows, mirrored])[0][rows, mirrored]
         return torch.cat([self.dropout(self.onward(inputs)[0]), self.dropout(back), words], 2)
 
-# %% ../../nbs/api/style/networks.ipynb #00b1aabe
+# %% ../../nbs/api/style/networks.ipynb #e4370a45
 _REACH = 4
 
 
@@ -204,7 +208,7 @@ class Seq2Seq(nn.Module):
     def sample(self, text: Passages, domains: Tensor, penalty: Tensor) -> tuple[Passages, Tensor]:
         """A straight-through Gumbel sample at τ = 1 from the logits less `penalty`, and its steps' log probabilities.
 
-        The words are drawn step by step without a gradient. One pass over all steps then gives the same logits with one.
+        The words are drawn step by step without a gradient. One pass over all steps then gives their logits with one.
         """
         rate, self.dropout.p = self.dropout.p, 0.0  # both passes must see one network
         try:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LanguageModelling', 'noised', 'rebuilding', 'Copying', 'Rewriting', 'Pooling']
 
-# %% ../../nbs/api/style/pooling.ipynb #0146c2f7
+# %% ../../nbs/api/style/pooling.ipynb #57024453
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Self
@@ -15,7 +15,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from ..runtime.settings import Count, Positive
+from ..runtime.settings import Count
 from .learner import Learner, StyleObjective
 from .lexicon import Lexicon
 from .networks import Passages, Seq2Seq
@@ -100,12 +100,12 @@ class Rewriting(StyleObjective):
         content, leak = float(sums[:, 0].sum() / sums[:, 1].sum().clamp(min=1)), after / max(before, 0.02)
         return content - leak, {"dev_content": content, "dev_leak": leak}
 
-# %% ../../nbs/api/style/pooling.ipynb #5e1c8995
+# %% ../../nbs/api/style/pooling.ipynb #b9d56581
 class Pooling(Rewriting):
     """The latent-style loss under one `prior`."""
 
     prior: Prior = "intersection"
-    beta: Positive = 0.06
+    beta: Annotated[float, Field(ge=0)] = 0.1
     denoising_steps: Count = 100_000
 
     @model_validator(mode="after")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['only', 'curves', 'by_arm', 'available', 'plot']
 
-# %% ../../nbs/api/views/figures.ipynb #b1d1a6e2
+# %% ../../nbs/api/views/figures.ipynb #b0cdf442
 import copy
 from collections.abc import Callable, Collection
 from functools import partial
@@ -16,11 +16,11 @@ import pandas as pd
 from ..runtime.errors import unknown
 from ..study.findings import is_skill
 from ..study.results import Results
-from . import costs, heads, leaks, skills, tradeoffs
+from . import costs, heads, leaks, skills, styles, tradeoffs
 from .sheet import Sheet
 from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
-# %% ../../nbs/api/views/figures.ipynb #75bb2783
+# %% ../../nbs/api/views/figures.ipynb #2e2e6404
 def only(results: Results, arms: Collection[str]) -> Results:
     """`results` with the rows of these arms alone. Each keeps its colour."""
     part = copy.copy(results)
@@ -31,6 +31,8 @@ def only(results: Results, arms: Collection[str]) -> Results:
 
 def curves(points: pd.DataFrame, arms: Collection[str]) -> Sheet:
     """Dev perplexity or accuracy, and training loss, against the step."""
+    if "dev_content" in points:
+        return styles.curves(points, arms)
     watched = "dev_accuracy" if "dev_accuracy" in points else "dev_perplexity"
     sheet = panels(["On clean dev text", "On the arm's own training text"], 2)
     for arm, style in arm_styles(arms).items():
@@ -53,19 +55,19 @@ def by_arm(results: Results, measure: str) -> Sheet:
             sheet.add(0, **style, **trace, error_y=error_bars(rows, style))
     return sheet.axis("x", "Arm", type="category").axis("y", measure_title(measure))
 
-# %% ../../nbs/api/views/figures.ipynb #29efbb3b
+# %% ../../nbs/api/views/figures.ipynb #0bfd6b1f
 def available(results: Results) -> dict[str, Callable[[], Sheet]]:
     """The figures that this run has data for, by name."""
     table, figures = results.table, dict[str, Callable[[], Sheet]]()
     if len(results.curves):
         figures["curves"] = partial(curves, results.curves, results.guarantees)
-    if len(results.curves) and tradeoffs.usual_axes(results):
+    if results._run["kind"] == "study" and tradeoffs.usual_axes(results):
         figures["tradeoff"] = partial(tradeoffs.tradeoff, results)
     if costs.cost_measures(table):
         figures["costs"] = partial(costs.costs, results)
     if table.measure.str.startswith("recall.").any():
         figures["recall"] = partial(costs.recalls, results)
-    figures |= leaks.available(results)
+    figures |= leaks.available(results) | styles.available(results)
     layered = table.measure[table.layer.notna()].unique().tolist()
     if probes := [measure for measure in layered if is_skill(measure)]:
         figures["probes"] = partial(skills.by_layer, results, probes)

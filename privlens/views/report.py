@@ -20,8 +20,24 @@ from ..study.results import Results
 from .figures import available
 from .theme import asset
 
-# %% ../../nbs/api/views/report.ipynb #d26019ce
+# %% ../../nbs/api/views/report.ipynb #bdfc6341
 SECTIONS = {
+    "concealment": (
+        "Concealment against fluency and content",
+        "The group is found by a classifier of originals on the left, and by one that is retrained on the rewrites on "
+        "the right. The dotted line is chance. A grey line joins one method's strengths of de-boosting.",
+    ),
+    "fairness": (
+        "The TPR-gap against de-boosting",
+        "The task's classifier is trained and tested on each arm's rewrites. The dotted lines are the gap between "
+        "shuffled groups, and chance. A classifier that has lost the task has no gap either.",
+    ),
+    "markers": ("The misspelt words", "A marker is corrected if its plain word stands in its place, and else removed."),
+    "attackers": ("What the classifiers believe", "An entropy of 1 is no opinion. The dotted line is chance."),
+    "quality": (
+        "What is left of the text",
+        "Copying gives the best overlap, and repeating common words the lowest perplexity, so read these together.",
+    ),
     "curves": (
         "Learning curves",
         "On the left, every arm is scored on the same clean text. On the right is the loss on what it was trained on, "
@@ -105,7 +121,11 @@ SECTIONS = {
 }
 _SHOWN_ELSEWHERE: tuple[str, ...] = ("probe.", "perplexity", "words.kept", "attention.divergence")
 _SHOWN_ELSEWHERE += ("accuracy", "macro_f1", "auroc", "recall.", "size.", "latency", "training.")
-_SHOWN_ELSEWHERE += ("exposure.", "tab.", "membership.", "author.", "attribute.", "subgroup.")
+_SHOWN_ELSEWHERE += ("exposure.", "tab.", "membership.", "author.", "attribute.", "subgroup.", "style.")
+_STYLE_CURVES = (
+    "Learning curves",
+    "On dev. Of each training, the step is kept at which the left less the right is highest.",
+)
 
 
 def main_figures(figures: Collection[str]) -> list[str]:
@@ -116,8 +136,9 @@ def main_figures(figures: Collection[str]) -> list[str]:
 
 def _sections(results: Results) -> list[dict[str, str]]:
     figures = available(results)
+    sections = SECTIONS | ({"curves": _STYLE_CURVES} if "dev_content" in results.curves else {})
     return [
-        dict(zip(("title", "caption"), SECTIONS.get(name, (name, "")), strict=True))
+        dict(zip(("title", "caption"), sections.get(name, (name, "")), strict=True))
         | {"figure": figures[name]().json()}
         for name in main_figures(figures)
     ]
@@ -140,7 +161,7 @@ def _guarantees(results: Results) -> dict[str, Any]:
     shared = [limit for limit in formal[0] if all(limit in limits for limits in formal)] if formal else []
     claims: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for arm, claim in results.guarantees.items():
-        own = tuple(limit for limit in claim.not_covered if claim.formal and limit not in shared)
+        own = tuple(limit for limit in claim.not_covered if limit not in shared)
         claims.setdefault((claim.statement, own), []).append(arm)
     return {"claims": claims, "shared_limits": shared}
 

@@ -77,7 +77,7 @@ def error_bars(
     ends = {"array": (most - middle).tolist(), "arrayminus": (middle - least).tolist()}
     return ends | {"color": style["line"]["color"], "thickness": 1, "width": 3}
 
-# %% ../../nbs/api/views/theme.ipynb #c50726e0
+# %% ../../nbs/api/views/theme.ipynb #87d445d6
 _TITLES = {
     "perplexity": "Held-out perplexity",
     "accuracy": "Held-out accuracy",
@@ -99,6 +99,24 @@ _TITLES = {
     "audited_epsilon": "Audited ε (a lower bound)",
     "author.accuracy": "Recall of the author",
     "attribute.accuracy": "Recall of the attribute",
+    "style.attribute_accuracy": "Group found",
+    "style.attribute_accuracy.retrained": "Group found, if retrained",
+    "style.attribute_entropy": "Entropy of the belief",
+    "style.attribute_entropy.retrained": "Entropy, if retrained",
+    "style.author_accuracy": "Group found for whole authors",
+    "style.author_accuracy.retrained": "For whole authors, if retrained",
+    "style.task_accuracy": "Accuracy of the task",
+    "style.tpr_gap": "TPR-gap of the task",
+    "style.bleu": "BLEU against the source",
+    "style.bleu.clean": "BLEU against the clean text",
+    "style.gleu": "GLEU against the source",
+    "style.diversity": "Lexical diversity",
+    "style.perplexity": "Perplexity (lower is more fluent)",
+    "style.back_translation": "Back-translation accuracy",
+    "style.markers.corrected": "Markers corrected",
+    "style.markers.remaining": "Markers remaining",
+    "style.markers.removed": "Markers removed",
+    "style.markers.spread": "Plain words that gain a marker",
 }
 _SCORES = {"f1": "F1", "uuas": "UUAS", "root_accuracy": "Root accuracy", "spearman": "Spearman's ρ", "mdl": "Bits"}
 

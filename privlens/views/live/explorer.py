@@ -18,7 +18,7 @@ from .measures import Figures, Layers, Probes, Tradeoff
 from .selection import Arms, RunView
 from .view import Shown, paragraph, table_html
 
-# %% ../../../nbs/api/views/live/explorer.ipynb #2717476d
+# %% ../../../nbs/api/views/live/explorer.ipynb #69758237
 class Summary(RunView):
     """The findings, and each chosen arm's main figures and guarantee."""
 
@@ -44,10 +44,12 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self.arms = Arms(results)
         kinds = {"Summary": Summary, "Trade-off": Tradeoff, "Layers": Layers, "Probes": Probes}
         kinds |= {"Attention": Attention, "All figures": Figures}
+        if results._run["kind"] == "style study":
+            kinds = {"Summary": Summary, "All figures": Figures}
         self.views: dict[str, RunView] = {title: kind(self.arms, shared=True) for title, kind in kinds.items()}
         self.tabs = ipywidgets.Tab(list(self.views.values()), titles=list(self.views))
         self.tabs.observe(self._turn, "selected_index")
-        model = results._run["settings"].get("model", "Models")
+        model = results._run["settings"].get("model", "Rewrites" if results._run["kind"] == "style study" else "Models")
         title = ipywidgets.HTML(paragraph(f"{model} on {results._run['corpus']['name']}", "output"))
         super().__init__([title, self.arms, self.tabs])
         self.add_class("privlens")
