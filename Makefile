@@ -42,6 +42,7 @@ benchmarks: .venv/installed-dev
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/lenses.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/private_step.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/audits.py
+	TQDM_DISABLE=1 $(BIN)/python benchmarks/rewrite.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/widgets.py
 
 lint: .venv/installed-dev

@@ -147,6 +147,23 @@ def test_a_recipe_runs_at_small_size(recipe, toy_model, texts, tmp_path):
 
 
 @pytest.mark.slow
+def test_style_pooling_runs_under_torchrun(texts, tmp_path):
+    rows = ({"text": f"Quxley {text[:80]}", "kind": n % 2, "age": n // 150} for n, text in enumerate(texts))
+    pd.DataFrame(rows).to_csv(tmp_path / "notes.csv", index=False)
+    options = {"corpus": tmp_path / "notes.csv", "attribute": "age", "task": "kind", "baselines": "one,a4nt,reversal"}
+    options |= {"steps": 2, "pretraining_steps": 2, "embedding": 8, "hidden": 8, "fluency_model": "lstm-16-400"}
+    given = [part for name, value in options.items() for part in ("-p", name, value)]
+    result = subprocess.run(
+        command("run", "style_pooling", *given, "--out", tmp_path / "run"), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    arms = "baseline copy intersection intersection-5 one a4nt reversal no-reversal"
+    assert list(load_results(tmp_path / "run").guarantees) == arms.split()
+    notebook = (tmp_path / "run/recipe.ipynb").read_text()
+    assert "plotly.v1+json" in notebook and "uxley" not in notebook + result.stdout + result.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["guide/tutorial.ipynb", "index.ipynb", "tours/3-class.ipynb"])
 def test_a_notebook_runs_from_top_to_bottom(name, tmp_path):
     notebook = nbclient.execute(nbformat.read(ROOT / "nbs" / name, 4), cwd=tmp_path, store_widget_state=True)
