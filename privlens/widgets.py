@@ -21,7 +21,7 @@ from .views.live.selection import Arms
 from .views.live.training import Training
 from .views.live.view import View
 
-# %% ../nbs/api/widgets.ipynb #ec3e5676
+# %% ../nbs/api/widgets.ipynb #021e66ca
 _Run = Results | str | Path | None
 
 
@@ -88,7 +88,11 @@ def rewriter(
     if isinstance(run, str | Path) and is_rewriter(folder := Path(run).expanduser().resolve()):
         return Rewrite({folder.name: folder}, text)
     results = _results(run)
-    folders = {arm: results.folder / "arms" / arm / "model" for arm in results.guarantees}
+    folders = {
+        arm: results.folder / "arms" / arm / "model"
+        for arm, about in results._run["arms"].items()
+        if "model_sha256" in about
+    }
     if not (found := {arm: folder for arm, folder in folders.items() if is_rewriter(folder)}):
         raise PrivlensError("This run holds no rewriter. The recipe style_pooling trains some.")
     return Rewrite(found, text)

@@ -33,7 +33,7 @@ def table(count=1500):
     """Each word has odds of its own for the next, so that its neighbours tell it from the others of its slot."""
     rng, rows = np.random.default_rng(0), [[] for _ in range(count)]
     for words in SLOTS:
-        odds = defaultdict(lambda size=len(words): 0.3 / size + 0.7 * rng.dirichlet([0.5] * size))
+        odds = defaultdict(lambda words=words: 0.3 / len(words) + 0.7 * rng.dirichlet([0.5] * len(words)))
         for row in rows:
             row.append(words[np.searchsorted(odds[tuple(row[-1:])].cumsum(), rng.random())])
     return pd.DataFrame({"text": [" ".join(row) for row in rows], "mood": [row[5] for row in rows]})
@@ -123,6 +123,24 @@ def test_the_baselines_run_with_authors_held_out_and_are_reused(tmp_path):
     assert "A4NT writes like" in widgets.rewriter(tmp_path / "arms/a4nt/model")._shown.above
 
 
+def test_few_authors_settle_nothing_and_no_unknown_word_is_saved(tmp_path):
+    rows = table(320).assign(
+        author=[9, 8, 13, 4, 2, 5, 6, 15] * 40, group=["b", "a", "b", "a", "a", "b", "a", "b"] * 40
+    )
+    rows.loc[[4, 12], "text"] += " zelda"
+    rows["text"] += np.where(rows.group == "a", " yes", " no")
+    corpus = privlens.load_corpus(rows, user="author", attribute="group")
+    study = StyleStudy(corpus, arms={"copy": "copy"}, held_out=0.6, **TINY)
+    assert "zelda" in {word for words in study._bench.train.words for word in words} - set(study._bench.lexicon.words)
+    results = study.run(tmp_path)
+    assert results.table[results.table.measure.str.contains("accuracy")].low.isna().all()
+    assert "too few test authors" in results.summary[0] and "lower for" not in " ".join(results.summary[:3])
+    judge = Rewriter(tmp_path / "arms/copy/model")._judge
+    assert np.array_equal(*judge([["zelda"], ["bob"]])) and not np.array_equal(
+        *study._bench.judge([["zelda"], ["bob"]])
+    )
+
+
 def test_a_stopped_training_resumes_to_the_same_weights(corpus, tmp_path, monkeypatch):
     study = StyleStudy(corpus, arms={"patr": "patr"}, **TINY | {"steps": 5})
     study.run(tmp_path / "whole")
@@ -153,6 +171,7 @@ def test_a_stopped_training_resumes_to_the_same_weights(corpus, tmp_path, monkey
         (["a", "b"], {"arms": {"u": {"name": "union", "deboost": 5}}}, "do not go together"),
         (["a", "b", "c"], {"arms": {"t": "a4nt"}}, "between two domains, and there are 3"),
         (["a", "b"], {"arms": {"r": "reversal"}}, "learns a task"),
+        (["a", "b"], {"measures": ["task"]}, "Nothing can be measured"),
         (["a", "b"], {"arms": {"r": "intersecton"}}, "Did you mean 'intersection'"),
         (["a", "b"], {"arms": {"r": ["too few"]}}, "a list of 300 strings"),
         (["a", "b"], {"arms": {"r": [""] * 300}, "by": "sentence"}, "cannot be matched to sentences"),
@@ -224,6 +243,7 @@ def test_a_rewriter_protects_an_arm_and_voids_any_guarantee(corpus, folder, toy_
     assert "never copied" in results.guarantees["style"].statement and set(results.table.protection) == {"rewriter"}
 
 
+@pytest.mark.filterwarnings("ignore::privlens.PrivlensWarning")
 def test_a_study_does_not_replace_the_rewriter_that_it_reads(corpus, run, folder):
     with pytest.raises(PrivlensError, match="could be replaced"):
         StyleStudy(replace(corpus, labels=None), arms={"again": Rewriter(folder)}, **TINY).run(run.folder)

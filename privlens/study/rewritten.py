@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['Rewritten', 'rewritten']
 
-# %% ../../nbs/api/study/rewritten.ipynb #c8a97121
+# %% ../../nbs/api/study/rewritten.ipynb #19f6185b
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from ..data.corpus import Corpus
 from ..privacy.guarantee import Guarantee
-from ..runtime.errors import each_warning_once
+from ..runtime.errors import each_warning_once, warn
 from ..runtime.progress import progress
 from ..runtime.settings import Settings
 from .protections import Protection
 from ..style.rewriter import Rewriter
 
-# %% ../../nbs/api/study/rewritten.ipynb #3cf8dbc5
+# %% ../../nbs/api/study/rewritten.ipynb #b50b7796
 class Rewritten(Protection):
     """Train on the output of a `rewriter`."""
 
@@ -40,9 +41,16 @@ class Rewritten(Protection):
         return found
 
     def guarantee(self) -> Guarantee:
-        """The rewriter's."""
+        """None, with the rewriter's account of itself."""
         claim: Guarantee = self.rewriter.guarantee
-        return claim
+        statement = f"{claim.statement} The model was trained on such rewrites, and on any labels as they were."
+        return claim.model_copy(update={"statement": statement})
+
+    def _check(self, corpus: Corpus) -> None:
+        warn(
+            "If the saved rewriter was trained on this corpus, it may have seen the text that is held out here, and "
+            "the figures would flatter it. Use other text, or the same user column and held_out as it had."
+        )
 
     def _fingerprint(self) -> Any:
         return self.rewriter._fingerprint

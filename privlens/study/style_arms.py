@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ORIGINALS', 'Rewrites', 'trained_rewrites', 'make_style_arms']
 
-# %% ../../nbs/api/study/style_arms.ipynb #a3b03ecb
+# %% ../../nbs/api/study/style_arms.ipynb #ad53a22f
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,9 @@ from ..privacy.guarantee import Guarantee, no_guarantee
 from ..runtime.errors import PrivlensError, unknown
 from ..runtime.files import digest, digest_path
 from .arms import check_arm_names, make_step
+from .privatized import PrivatizedWords
 from .protections import Protection
+from .rewritten import Rewritten
 from ..style.classifier import Texts
 from ..style.lexicon import lower_words
 from ..style.material import Material, Part
@@ -31,7 +33,7 @@ from ..style.methods import METHODS, Method
 from ..style.rewriter import Rewriter
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/style_arms.ipynb #793361d0
+# %% ../../nbs/api/study/style_arms.ipynb #f3452536
 @dataclass(frozen=True, repr=False)
 class Rewrites:
     """What rewrites a sample. `fingerprint` changes whenever the result may, and is `None` if that cannot be told."""
@@ -57,7 +59,7 @@ def trained_rewrites(folder: Path, method: Method, domains: Sequence[str]) -> Re
         return rewriter._rewrite(part.words, (1 - part.domains).tolist() if translates else None)
 
     return Rewrites(
-        method.name, Guarantee.load(folder / "guarantee.json"), digest_path(folder), of, None, rewriter.deboost
+        method.title, Guarantee.load(folder / "guarantee.json"), digest_path(folder), of, None, rewriter.deboost
     )
 
 
@@ -75,13 +77,16 @@ def _protected(step: Protection, name: str, corpus: Corpus) -> Rewrites:
         raise PrivlensError(
             f"{name}: {step.name} changes a model's training, and a style study measures text. Use a Study."
         )
+    if isinstance(step, PrivatizedWords) and step.target != "privatized":
+        raise PrivlensError(f"{name}: target and draws are for training a model. Leave them out of a style study.")
     step._check(corpus)
+    claim = step.rewriter.guarantee if isinstance(step, Rewritten) else step.guarantee()
 
     def of(part: Part) -> Texts:
         changed = step._apply(TrainingText([split_words(text) for text in part.texts]))
         return [lower_words(" ".join(words)) for words in changed.words]
 
-    return Rewrites(step.name, step.guarantee(), step._fingerprint(), of, step._keep(), inputs=step._folders())
+    return Rewrites(step.name, claim, step._fingerprint(), of, step._keep(), inputs=step._folders())
 
 
 def _arm(name: str, spec: Any, corpus: Corpus, by: str) -> Method | Rewrites:

@@ -12,61 +12,80 @@ import pandas as pd
 
 from .findings import listed
 
-# %% ../../nbs/api/study/style_findings.ipynb #3ba07dd7
+# %% ../../nbs/api/study/style_findings.ipynb #5892de79
 def _rows(table: pd.DataFrame, measure: str) -> tuple[Any, list[Any]]:
-    """The baseline's row of a measure, and the other arms'."""
-    rows: list[Any] = list(table[table.measure == f"style.{measure}"].itertuples())
+    """The baseline's row of a measure, and those of the other arms that write text."""
+    rows: list[Any] = list(table[(table.measure == f"style.{measure}") & (table.reference == "baseline")].itertuples())
     return next((row for row in rows if row.arm == "baseline"), None), [row for row in rows if row.arm != "baseline"]
 
 
 def _changes(rows: list[Any], digits: int = 3) -> str:
-    """The arms in three groups, by the paired interval of their difference from the baseline."""
-    groups: dict[str, list[str]] = {"lower for": [], "higher for": [], "not clearly different for": []}
+    """The arms in groups, by the paired interval of their difference from the reference."""
+    groups: dict[str, list[str]] = {
+        "lower": [],
+        "higher": [],
+        "not clearly different": [],
+        "too uncertain to compare": [],
+    }
     for row in rows:
-        side = 0 if row.difference_high < 0 else 1 if row.difference_low > 0 else 2
+        side = 0 if row.difference_high < 0 else 1 if row.difference_low > 0 else 2 + pd.isna(row.difference_low)
         list(groups.values())[side].append(f"{row.arm} ({row.value:.{digits}f})")
-    return "; ".join(f"{words} {listed(arms)}" for words, arms in groups.items() if arms)
+    return "; ".join(f"{words} for {listed(arms)}" for words, arms in groups.items() if arms)
+
+
+def _ranged(row: Any) -> str:
+    ends = "too few test authors or records for an interval" if pd.isna(row.low) else f"{row.low:.3f} to {row.high:.3f}"
+    return f"{row.value:.3f} ({ends})"
 
 
 def _concealment(table: pd.DataFrame) -> list[str]:
     baseline, rows = _rows(table, "attribute_accuracy")
     if baseline is None:
         return []
-    sentences = [
-        f"A classifier tells the group of an original text with accuracy {baseline.value:.3f} ({baseline.low:.3f} to "
-        f"{baseline.high:.3f}), where chance is {baseline.floor:.3f}."
-        + " That may be chance, so this corpus cannot show that anything hides the group."
-        * (baseline.low <= baseline.floor)
-        + (f" On rewrites its accuracy is {_changes(rows)}." if rows else "")
-    ]
-    if again := _rows(table, "attribute_accuracy.retrained")[1]:
-        above = [row.arm for row in again if row.low > row.floor]
-        rest = (
-            f" It is still above chance for {'every arm' if len(above) == len(again) > 1 else listed(above)}."
-            if above
-            else ""
-        )
-        sentences.append(
-            f"An attacker can train a classifier on the rewrites. Its accuracy is {_changes(again)}.{rest}"
-        )
-    return sentences
+    first = f"A classifier tells the group of an original text with accuracy {_ranged(baseline)}, where chance is "
+    first += f"{baseline.floor:.3f}."
+    if not baseline.low > baseline.floor:
+        first += " That may be chance, so this corpus cannot show that anything hides the group."
+    if not rows:
+        return [first]
+    first += f" On rewrites its accuracy is {_changes(rows)}."
+    if below := [row.arm for row in rows if row.high < row.floor]:
+        first += f" It is below chance for {listed(below)}, which gives the group away too."
+    again = _rows(table, "attribute_accuracy.retrained")[1]
+    second = f"An attacker can train a classifier on the rewrites. Its accuracy is {_changes(again)}."
+    if above := [row.arm for row in again if row.low > row.floor]:
+        second += f" It is still above chance for {'every arm' if len(above) == len(again) > 1 else listed(above)}."
+    baseline, rows = _rows(table, "author_accuracy.retrained")
+    if baseline is None:
+        return [first, second]
+    third = f"From all of an author's test texts together, that accuracy is {_ranged(baseline)} on originals."
+    return [first, second, f"{third} It is {_changes(rows)}."]
 
 
 def _fairness(table: pd.DataFrame) -> list[str]:
-    sentences = []
     baseline, rows = _rows(table, "task_accuracy")
-    if baseline is not None and rows:
-        sentences.append(
-            f"The task's accuracy is {baseline.value:.3f} on originals, where chance is {baseline.floor:.3f}. It is "
-            f"{_changes(rows)}."
-        )
+    if baseline is None or not rows:
+        return []
+    first = f"The task's accuracy is {_ranged(baseline)} on originals, where chance is {baseline.floor:.3f}."
+    first, lost = f"{first} It is {_changes(rows)}.", [row.arm for row in (baseline, *rows) if not row.low > row.floor]
     baseline, rows = _rows(table, "tpr_gap")
-    if baseline is not None and rows:
-        sentences.append(
-            f"The task's TPR-gap is {baseline.value:.3f} on originals ({baseline.low:.3f} to {baseline.high:.3f}), where "
-            f"shuffled groups give {baseline.floor:.3f}. It is {_changes(rows)}."
-        )
-    return sentences
+    if baseline is None:
+        return [first]
+    second = f"Its TPR-gap is {_ranged(baseline)} on originals, where shuffled groups give {baseline.floor:.3f}."
+    if (rows := [row for row in rows if row.arm not in lost]) and "baseline" not in lost:
+        second += f" It is {_changes(rows)}."
+    if lost:
+        second += f" For {listed(lost)} the task may be at chance, so the gap says nothing about fairness."
+    return [first, second]
+
+
+def _reversal(table: pd.DataFrame) -> list[str]:
+    vectors = table[(table.protection == "reversal") & (table.measure == "style.attribute_accuracy.retrained")]
+    rows: list[Any] = list(vectors.itertuples())
+    plain = [f"{_ranged(row)} for {row.arm}" for row in rows if row.arm == row.reference]
+    sentence = f"From an encoder's vectors, a fresh classifier tells the group with accuracy {listed(plain or [''])}."
+    others = [row for row in rows if row.arm != row.reference]
+    return [sentence + (f" It is {_changes(others)}." if others else "")] if rows else []
 
 
 def summarize_style(table: pd.DataFrame) -> list[str]:
@@ -81,4 +100,4 @@ def summarize_style(table: pd.DataFrame) -> list[str]:
     baseline, rows = _rows(table, "perplexity")
     if baseline is not None and rows:
         sentences.append(f"Perplexity is {baseline.value:.0f} on originals. It is {_changes(rows, 0)}.")
-    return sentences + _fairness(table)
+    return sentences + _fairness(table) + _reversal(table)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COPIER', 'WEIGHTS', 'StyleSchedule', 'StyleJob', 'plan_jobs', 'loaded', 'do_jobs', 'train_jobs']
 
-# %% ../../nbs/api/study/style_jobs.ipynb #e0c8666e
+# %% ../../nbs/api/study/style_jobs.ipynb #4417a08e
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +30,9 @@ from ..style.learner import Learner, StyleObjective
 from ..style.lexicon import Lexicon
 from ..style.methods import METHODS, Method
 from ..style.misspelling import plain
-from ..style.networks import LanguageModel, Seq2Seq, Shape
+from ..style.networks import LanguageModel, Seq2Seq, Shape, padded
 from ..style.pooling import Copying, LanguageModelling, Pooling
+from ..style.priors import log_prior
 from ..style.reversal import Representer
 from ..style.rewriter import save_rewriter
 from ..style.vectors import word_vectors
@@ -106,7 +107,7 @@ def plan_jobs(
     needed |= ({"shared/lm"} if needed else set()) | ({COPIER} if copier or any(arm.start for arm in arms) else set())
     return [job for job in shared if job.place in needed] + arms
 
-# %% ../../nbs/api/study/style_jobs.ipynb #31eb86a1
+# %% ../../nbs/api/study/style_jobs.ipynb #85435a32
 def loaded(network: Any, folder: Path) -> Any:
     """`network` with the weights of the job in `folder`."""
     network.load_state_dict(load_file(folder / WEIGHTS))
@@ -130,6 +131,15 @@ def _network(job: StyleJob, out: Path, lexicon: Lexicon, shape: Shape, labels: i
     if job.start is None:
         words = network.encoder.words if isinstance(network, Seq2Seq) else network.words
         words.table.data = load_file(out / _VECTORS)["vectors"].clone()
+        if (
+            job.method and job.method.title == job.method.name
+        ):  # the neutral style starts at its prior over single words
+            biases = torch.stack(
+                [loaded(LanguageModel(lexicon, shape), out / place).bias.cpu() for place in job.priors]
+            )
+            every = padded([[number] for number in range(len(lexicon))], biases.device)
+            unigrams = [bias.log_softmax(0).expand(len(lexicon), -1) for bias in biases]
+            network.biases.data[-1] = log_prior(job.method.name, every, unigrams)
         return network
     loaded(network, out / job.start)
     if isinstance(network, LanguageModel):  # move it to its own text's word frequencies

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Measure', 'MEASURES', 'check_fluency_model', 'Bench']
 
-# %% ../../nbs/api/study/style_measures.ipynb #80f2eec2
+# %% ../../nbs/api/study/style_measures.ipynb #5e218b23
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
@@ -22,7 +22,7 @@ from ..runtime.device import device
 from ..runtime.errors import PrivlensError
 from .style_jobs import COPIER, StyleSchedule, loaded
 from ..style.classifier import Classifier, Texts, apply_linear, fit_linear
-from ..style.concealment import attribute_rows, task_rows
+from ..style.concealment import LEAST_UNITS, attribute_rows, task_rows
 from ..style.learner import Learner
 from ..style.lexicon import Lexicon
 from ..style.material import Material, Part
@@ -32,7 +32,7 @@ from ..style.quality import BackTranslating, back_translation, diversity, fluenc
 from ..style.reversal import Representer, represent
 from ..training.loop import train
 
-# %% ../../nbs/api/study/style_measures.ipynb #b043ae80
+# %% ../../nbs/api/study/style_measures.ipynb #cd5e0c75
 Measure = Literal["attribute", "task", "overlap", "diversity", "perplexity", "back_translation"]
 MEASURES = get_args(Measure)
 
@@ -69,6 +69,23 @@ class Bench:
         train, test = (np.flatnonzero(part.labels >= 0) for part in (self.train, self.test))
         return (train, test) if "task" in self.measures and len(train) and len(test) else None
 
+    def notes(self, by: str) -> Iterator[str]:
+        """What the samples hold, and what is too small to measure."""
+        material, test, unit = self.material, self.test, "authors" if self.authors else "records"
+        yield (
+            f"The classifiers learn from {len(self.train):,} of the {len(material.train):,} training {by}s. They are "
+            f"tested on {len(test):,} of {len(material.test):,}, from {test.units.max() + 1:,} {unit}."
+        )
+        lacking = 1 - sum(len(self.lexicon.known(words)) for words in test.words) / sum(map(len, test.words))
+        yield f"The lexicon has {len(self.lexicon):,} words, and lacks {lacking:.1%} of the test text's words."
+        if material.labels and "task" in self.measures:
+            absent = len(material.labels) - len(set(test.labels.tolist()) - {-1})
+            yield (
+                f"The task leaves out {(test.labels < 0).sum():,} test texts without a label, and {absent} labels "
+                "that no test text has. The TPR-gap needs a label that occurs in two domains, with "
+                f"{LEAST_UNITS} {unit} in each."
+            )
+
     def _classified(self, train: Texts, test: Texts) -> Iterator[Row]:
         count = len(self.material.domains)
         if "attribute" in self.measures:
@@ -88,7 +105,9 @@ class Bench:
         unused = out / "shared" / "checkpoint.safetensors"  # with one look at dev, at the end, none is written
         train(learner, self.lexicon, pairs, pairs[:32], settings, checkpoint=unused, key="", label="Back-translating")
         asked = paired(self.lexicon, self.test.words, test_texts, self.test.domains)
-        return back_translation(learner.network, asked, self.test.units)
+        blank = [replace(one, targets=np.full_like(one.ids, self.lexicon.unknown)) for one in asked[:2000]]
+        floor = back_translation(learner.network, blank, self.test.units)["value"]
+        return back_translation(learner.network, asked, self.test.units) | {"floor": floor}
 
     def text_rows(self, train: Texts, test: Texts, out: Path) -> Iterator[Row]:
         """The rows for these rewrites of the two samples."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StyleStudy']
 
-# %% ../../nbs/api/study/style_study.ipynb #83a6bd44
+# %% ../../nbs/api/study/style_study.ipynb #58c9dc82
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from ..data.writing import write_csv
 from ..lenses.lens import Row
 from ..models.loading import find_model
 from ..privacy.guarantee import no_guarantee
-from ..runtime.errors import each_warning_once
+from ..runtime.errors import PrivlensError, each_warning_once
 from ..runtime.files import digest, digest_path, read_json, write_text
 from ..runtime.progress import progress
 from ..runtime.settings import Count, Settings, Share
@@ -31,13 +31,13 @@ from .results import Results, describe_guarantee
 from .style_arms import Rewrites, make_style_arms, trained_rewrites
 from .style_jobs import COPIER, StyleSchedule, plan_jobs, train_jobs
 from .style_measures import MEASURES, Bench, Measure, check_fluency_model
-from ..style.concealment import LEAST_UNITS
+from ..style.classifier import Classifier
 from ..style.lexicon import make_lexicon, passages
 from ..style.material import Part, make_material
 from ..style.methods import Method
 from ..style.networks import Shape
 
-# %% ../../nbs/api/study/style_study.ipynb #80e6830c
+# %% ../../nbs/api/study/style_study.ipynb #4a0c80fa
 class _Design(StyleSchedule):
     domains: tuple[str, ...] | None
     by: Literal["record", "sentence"]
@@ -61,13 +61,20 @@ _VECTORS = no_guarantee(
 )
 
 
+_NOTES = {
+    "a4nt": "A4NT is told each test text's true group. It starts from the auto-encoder, which style pooling does not.",
+    "patr": "PATR starts from the auto-encoder, which style pooling does not.",
+    "rewriter": "If a saved rewriter was trained on this corpus, it may have seen the test text.",
+}
+
+
 class StyleStudy:
     """Checks everything and trains nothing; `run` does the work.
 
     `corpus` is a `Corpus` with attributes, each value of which is a domain, unless `domains` lists those to use. Its
     labels are the task, and its users are held out whole. `arms` maps names to methods (a name, or a dict of `name` and
-    settings) or to other rewrites: a mechanism, a `Privatizer`, a `Rewriter`, a function from a list of texts to a list of
-    texts, or a list with a rewrite of each record. The classifiers judge `by` record or by sentence.
+    settings) or to other rewrites: a mechanism, a `Privatizer`, a `Rewriter`, a function from a list of texts to a
+    list of texts, or a list with a rewrite of each record. The classifiers judge `by` record or by sentence.
 
     The language model and the auto-encoder train for `pretraining_steps`, and each arm for `steps`. `vocabulary` is the
     most words that a rewriter knows. The classifiers train on up to `words` words and are tested on up to half as
@@ -83,7 +90,7 @@ class StyleStudy:
         domains: Sequence[str] | None = None,
         by: Literal["record", "sentence"] = "record",
         measures: Sequence[str] = MEASURES,
-        steps: int = 800,
+        steps: int = 400,
         pretraining_steps: int = 1500,
         batch_size: int = 32,
         learning_rate: float = 4e-3,
@@ -101,6 +108,8 @@ class StyleStudy:
         self._design = design = _Design(**{name: given[name] for name in _Design.model_fields})
         self._corpus = load_corpus(corpus)
         material = make_material(self._corpus, design.domains, design.by, design.held_out)
+        if design.measures == ("task",) and not (material.test.labels >= 0).any():
+            raise PrivlensError("Nothing can be measured: the task needs labels. Give their column, or other measures.")
         self._arms = make_style_arms(arms, self._corpus, material, design.by)
         lexicon = make_lexicon(material.train.words, material.train.domains, material.domains, design.vocabulary)
         if (reader := find_model(design.fluency_model) if "perplexity" in design.measures else None) is not None:
@@ -132,7 +141,10 @@ class StyleStudy:
         parts = {"train": self._passages(material.train), "dev": self._passages(material.dev.sample(20_000))}
         (out / "shared").mkdir(exist_ok=True)
         write_text(out / "shared" / "text.json", json.dumps(text | parts))
-        bench.judge.save(out / "shared" / "classifier.safetensors")
+        known = [bench.lexicon.known(words) for words in bench.train.words]  # it is saved with each rewriter
+        Classifier.fit(known, bench.train.domains, len(material.domains)).save(
+            out / "shared" / "classifier.safetensors"
+        )
 
     def _measure(self, name: str, out: Path, log: Log) -> tuple[list[Row], dict[str, Any]]:
         """An arm's rows, and its entry in `run.json`."""
@@ -163,31 +175,18 @@ class StyleStudy:
             folder.mkdir(parents=True, exist_ok=True)
             write_text(folder / "measures.json", json.dumps(list(measure())))
             stage.finish()
-        shared = {"arm": name, "reference": "baseline", "dataset": self._corpus.name, "deboost": about.get("deboost")}
-        return [shared | row for row in read_json(folder / "measures.json")], about
+        shared = {"arm": name, "reference": self._reference(arm, name), "dataset": self._corpus.name}
+        return [shared | {"deboost": about.get("deboost")} | row for row in read_json(folder / "measures.json")], about
 
     def _text_rows(self, made: Rewrites, out: Path) -> Iterator[Row]:
         return self._bench.text_rows(made.of(self._bench.train), made.of(self._bench.test), out)
 
-    def _tell(self, log: Log, measured: set[str]) -> None:
-        bench, material, unit = self._bench, self._bench.material, "authors" if self._corpus.users else "records"
-        log.skipped("The corpus had", {**self._corpus.skipped, **material.skipped})
-        ids = [number for words in bench.test.words for number in bench.lexicon.encode(words)]
-        log.notes += [
-            f"The classifiers learn from {len(bench.train):,} of the {len(material.train):,} training {self._design.by}s. "
-            f"They are tested on {len(bench.test):,} of {len(material.test):,}, from {bench.test.units.max() + 1:,} {unit}.",
-            f"The lexicon has {len(bench.lexicon):,} words, and lacks {ids.count(bench.lexicon.unknown) / len(ids):.1%} of "
-            "the test text's words.",
-        ]
-        if material.labels and "task" in self._design.measures:
-            log.skipped(
-                "The task left out",
-                {"test texts without a label": n} if (n := int((bench.test.labels < 0).sum())) else {},
-            )
-            if "style.tpr_gap" not in measured:
-                log.tell(
-                    f"Left out the TPR-gap: no label occurs in two domains' test text, with {LEAST_UNITS} {unit} each."
-                )
+    def _reference(self, arm: Method | Rewrites, name: str) -> str:
+        """Vectors face other classifiers than text does, so they compare with vectors that nothing was hidden in."""
+        if not (isinstance(arm, Method) and arm.name == "reversal"):
+            return "baseline"
+        methods = {other: one for other, one in self._arms.items() if isinstance(one, Method)}
+        return next((other for other, one in methods.items() if one.name == "reversal" and one.weight == 0), name)
 
     def run(self, out: str | Path, *, processes: int = 1) -> Results:
         """Do the stages that `out` does not hold yet. More than one process trains under torchrun."""
@@ -207,7 +206,9 @@ class StyleStudy:
                     found, arms[name] = self._measure(name, out, log)
                     rows += found
                     bar.advance()
-            self._tell(log, {row["measure"] for row in rows})
+            log.skipped("The corpus had", {**corpus.skipped, **material.skipped})
+            log.notes += self._bench.notes(self._design.by)
+            log.notes += [note for name, note in _NOTES.items() if name in (arm["protection"] for arm in arms.values())]
             trained = {
                 name: read_json(out / "arms" / name / "training.json") for name in arms if "method" in arms[name]
             }

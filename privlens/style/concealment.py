@@ -17,7 +17,10 @@ from ..lenses.lens import Row
 from ..runtime.randomness import seeded
 from .material import Part
 
-# %% ../../nbs/api/style/concealment.ipynb #fed6f9ff
+# %% ../../nbs/api/style/concealment.ipynb #a6b94689
+LEAST_UNITS = 3
+
+
 def _tallies(hits: Array, units: Array, *classes: tuple[Array, int]) -> Array:
     """`[units, classes…, 2]`: the hits and the texts."""
     units = np.unique(units, return_inverse=True)[1]
@@ -31,10 +34,14 @@ def _recalls(counts: Array) -> Any:
 
 
 def balanced_accuracy(belief: Array, truth: Array, units: Array) -> Row:
-    """The mean recall of the classes that occur, with its interval over `units` and its floor."""
+    """The mean recall of the classes that occur, and its floor. An interval needs `LEAST_UNITS` `units` of each."""
     counts = _tallies(belief.argmax(1) == truth, units, (truth, belief.shape[1]))
+    sizes = (counts[..., 1] > 0).sum(0)[np.unique(truth)]
     found = interval(_recalls(counts.sum(0)).mean(), _recalls(resampled_sums(counts)).mean(1).filled(np.nan))
-    return found | {"n": len(truth), "floor": 1 / belief.shape[1]}
+    return (found if sizes.min() >= LEAST_UNITS else {"value": found["value"]}) | {
+        "n": len(truth),
+        "floor": 1 / len(sizes),
+    }
 
 # %% ../../nbs/api/style/concealment.ipynb #e9814cc9
 def attribute_rows(belief: Array, test: Part, ending: str, authors: bool) -> Iterator[Row]:
@@ -48,10 +55,7 @@ def attribute_rows(belief: Array, test: Part, ending: str, authors: bool) -> Ite
         units, domains = (sums.index.get_level_values(level).to_numpy() for level in (0, 1))
         yield {"measure": f"style.author_accuracy{ending}", **balanced_accuracy(sums.to_numpy(), domains, units)}
 
-# %% ../../nbs/api/style/concealment.ipynb #d550b021
-LEAST_UNITS = 3
-
-
+# %% ../../nbs/api/style/concealment.ipynb #f42ea0ef
 def _gap(counts: Array) -> Any:
     """From `[…, domains, labels, 2]`."""
     rates = _recalls(counts)

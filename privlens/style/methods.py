@@ -17,7 +17,7 @@ from .learner import StyleObjective
 from .pooling import Pooling, Rewriting
 from .reversal import Reversal
 
-# %% ../../nbs/api/style/methods.ipynb #3109903c
+# %% ../../nbs/api/style/methods.ipynb #ce25086d
 METHODS: dict[str, type[StyleObjective]] = {
     **dict.fromkeys(["intersection", "average", "union", "one"], Pooling),
     "copy": Rewriting,
@@ -46,7 +46,13 @@ class Method(Settings):
         self.objective()
         return self
 
+    @property
+    def title(self) -> str:
+        """What the column `protection` shows."""
+        return "no-prior" if METHODS[self.name] is Pooling and self.beta == 0 else self.name
+
     def objective(self) -> StyleObjective:
         """Its loss."""
-        kind, given = METHODS[self.name], self.model_dump(include={"deboost", "beta", "weight"}, exclude_none=True)
-        return kind(**given | ({"prior": self.name} if kind is Pooling else {}))
+        given = self.model_dump(include={"deboost", "beta", "weight"}, exclude_none=True)
+        given |= {"prior": self.name} if METHODS[self.name] is Pooling else {}
+        return METHODS[self.name](**given)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WORDS', 'plain', 'find_markers', 'misspell', 'marker_rows']
 
-# %% ../../nbs/api/style/misspelling.ipynb #54b71b82
+# %% ../../nbs/api/style/misspelling.ipynb #c64201fb
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from ..lenses.lens import Row
 from ..runtime.errors import PrivlensError
 from ..runtime.randomness import seeded
 from .classifier import Texts
-from .lexicon import lower_words
+from .lexicon import lower_words, matched
 
 # %% ../../nbs/api/style/misspelling.ipynb #325d7758
 WORDS = (
@@ -61,11 +61,12 @@ def misspell(corpus: Any, words: Sequence[Sequence[str]] = WORDS, *, seed: int =
     marks = tuple(f"{domain}{domain}" for domain in domains)
     return replace(clean, texts=tuple(texts), attributes=marks, name=f"{clean.name}, misspelt")
 
-# %% ../../nbs/api/style/misspelling.ipynb #658c7f97
+# %% ../../nbs/api/style/misspelling.ipynb #839e975e
 def marker_rows(before: Texts, after: Texts, markers: set[str], units: Array) -> Iterator[Row]:
     """The shares of the `markers` that were corrected, remain and were removed, and their spread."""
     counts = np.zeros((units.max() + 1, 6))
-    for unit, old, new in zip(units, map(Counter, before), map(Counter, after), strict=True):
+    texts = zip(units, before, after, strict=True)
+    for unit, old, new in ((u, Counter(x), Counter(y)) for u, *both in texts for x, y in matched(*both)):
         for marker in markers:
             word = plain(marker)
             remaining = min(old[marker], new[marker])

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Passages', 'padded', 'Shape', 'LanguageModel', 'Source', 'Encoder', 'Seq2Seq']
 
-# %% ../../nbs/api/style/networks.ipynb #10d4f011
-from collections.abc import Sequence
+# %% ../../nbs/api/style/networks.ipynb #ea26f2c8
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..runtime.settings import Count, Settings
 from .lexicon import Lexicon
 
-# %% ../../nbs/api/style/networks.ipynb #81e3dc9e
+# %% ../../nbs/api/style/networks.ipynb #97c911c3
 class _Through(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, soft: Tensor, table: Tensor) -> Tensor:
@@ -27,6 +27,9 @@ class _Through(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
         return slope @ context.table.T, None
+
+
+_through: Callable[[Tensor, Tensor], Tensor] = _Through.apply
 
 
 class Passages(NamedTuple):
@@ -58,7 +61,7 @@ class Passages(NamedTuple):
         rows = nn.functional.embedding(self.ids, table)
         if self.soft is None:
             return rows
-        return rows + self.spread(_Through.apply(self.soft, table.detach()[: self.soft.shape[1]]))
+        return rows + self.spread(_through(self.soft, table.detach()[: self.soft.shape[1]]))
 
     def pick(self, scores: Tensor) -> Tensor:
         """Each passage's sum of its own words' `scores` `[present words, lexicon]`. An unknown word adds nothing."""
@@ -76,7 +79,7 @@ def padded(rows: Sequence[Sequence[int] | Tensor], device: torch.device) -> Pass
     lengths = torch.tensor([len(row) for row in rows], device=device)
     return Passages(ids, torch.arange(ids.shape[1], device=device) < lengths[:, None])
 
-# %% ../../nbs/api/style/networks.ipynb #09bc3e6c
+# %% ../../nbs/api/style/networks.ipynb #d17ed1d7
 class Shape(Settings):
     """The sizes of a rewriter and of its language models."""
 
@@ -94,7 +97,7 @@ class _Words(nn.Module):
         self.size, self.start, self.scale = len(lexicon), lexicon.start, shape.embedding**0.5
 
     def read(self, text: Passages) -> Tensor:
-        return self.scale * text.embedded(self.table)
+        return text.embedded(self.table).mul(self.scale)
 
     def read_before(self, text: Passages) -> Tensor:
         """At each place, the word before it."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLUENCY_WORDS', 'overlaps', 'diversity', 'fluency', 'paired', 'BackTranslating', 'back_translation']
 
-# %% ../../nbs/api/style/quality.ipynb #dc02ecd5
+# %% ../../nbs/api/style/quality.ipynb #c11f1060
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -20,7 +20,7 @@ from ..lenses.lens import Row
 from ..models.pieces import Pieces, spaced
 from .classifier import Texts
 from .learner import Learner, StyleObjective
-from .lexicon import Lexicon, passages
+from .lexicon import Lexicon, matched
 from .networks import Passages, Seq2Seq, padded
 from .pooling import rebuilding
 from ..training.examples import Example
@@ -66,15 +66,12 @@ def fluency(model: Any, pieces: Pieces, start: int, texts: Texts, units: Array) 
         losses, counts = (np.bincount(own[chosen], column, own.max() + 1) for column in found.T)
         yield {"measure": "style.perplexity", "n": int(counts.sum()), **ratio(losses, counts, np.exp)}
 
-# %% ../../nbs/api/style/quality.ipynb #29889842
+# %% ../../nbs/api/style/quality.ipynb #5e8754bd
 def paired(lexicon: Lexicon, sources: Texts, rewrites: Texts, domains: Array) -> list[Example]:
     """An example for each passage of each source. Its `targets` are the matching part of the rewrite."""
     examples = []
     for number, (source, rewrite) in enumerate(zip(sources, rewrites, strict=True)):
-        parts, ends = passages(source), [0]
-        for part in parts:
-            ends.append(ends[-1] + len(part))
-            new = rewrite[ends[-2] * len(rewrite) // len(source) : ends[-1] * len(rewrite) // len(source)]
+        for part, new in matched(source, rewrite):
             ids, read = lexicon.encode(part), lexicon.encode(new[: 4 * len(part)]) or [lexicon.unknown]
             examples.append(Example(number, np.array(ids), np.array(read), 0, None, int(domains[number])))
     return examples

@@ -31,7 +31,7 @@ from .networks import Seq2Seq, Shape
 from .rewriting import greedy
 from .streaming import rewrite_file
 
-# %% ../../nbs/api/style/rewriter.ipynb #790d33df
+# %% ../../nbs/api/style/rewriter.ipynb #00283b27
 FORMAT = 1
 
 
@@ -39,14 +39,15 @@ def rewriting_guarantee(method: Method, lexicon: Lexicon) -> Guarantee:
     """What a rewriter and its output promise: nothing."""
     claim = no_guarantee(
         "a rewriter aims to hide the author's group, and how far it does can only be measured. It writes nothing but "
-        f"the {len(lexicon):,} words that it knows. An unknown word is never copied: a known one takes its place, which "
-        "may change the meaning. Capitals and spacing are dropped."
+        f"the {len(lexicon):,} words that it knows. An unknown word is never copied: a known one takes its place, "
+        "which may change the meaning. Capitals and spacing are dropped."
     )
     return claim.excluding(
         "What the text is about. Known words, names among them, are mostly copied: this is not redaction.",
         "The number of words in each record, and the boundaries between records.",
-        "The text that the rewriter was trained on. Its files list that text's common words with their counts, and "
-        "its output may repeat what it learnt.",
+        "The text that the rewriter was trained on. Its files show how often each group used each known word, which "
+        "may have occurred just three times, and which pairs of known words point to which group. Its output may "
+        "repeat what it learnt.",
         method=method.name,
         deboost=method.deboost or 0,
     )
@@ -70,7 +71,7 @@ def is_rewriter(folder: Path) -> bool:
     config = read_json(folder / "config.json")
     return isinstance(config, dict) and config.get("model_type") == "privlens-rewriter"
 
-# %% ../../nbs/api/style/rewriter.ipynb #308cb0a5
+# %% ../../nbs/api/style/rewriter.ipynb #d955a74b
 class _Use(Settings):
     deboost: Annotated[float, Field(ge=0)] | None
     into: str | None
@@ -80,7 +81,7 @@ class Rewriter:
     """Rewrites text with the rewriter in `folder`: an arm's `model` folder in a style study, or its export.
 
     `deboost` replaces the strength that it was trained with. `into` names a domain to write like, in place of the
-    neutral style; an A4NT rewriter needs one. It has no formal guarantee, and the same text always gives the same output.
+    neutral style; an A4NT rewriter needs one. It has no formal guarantee, and one text always gives one output.
     """
 
     def __init__(self, folder: str | Path, *, deboost: float | None = None, into: str | None = None) -> None:
@@ -169,7 +170,7 @@ class Rewriter:
             return pd.Series(self._texts(text), text.index, "str" if text.notna().all() else object, text.name)
         if not isinstance(text, list | tuple | np.ndarray):
             raise PrivlensError(
-                f"A rewriter takes a string, a list or a Series, not {type(text).__name__}. For a file, use rewrite_file."
+                f"A rewriter takes a string, list or Series, not {type(text).__name__}. For a file, use rewrite_file."
             )
         return self._texts(text)
 

@@ -117,10 +117,10 @@ def _optimizer(model: Any) -> torch.optim.Optimizer:
     groups = [{"params": matrices, "weight_decay": 0.01}, {"params": others, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, eps=1e-6, fused=True)
 
-# %% ../../nbs/api/training/loop.ipynb #f37a4983
+# %% ../../nbs/api/training/loop.ipynb #f278fa05
 def train(
     model: Any,
-    pieces: Pieces,
+    pieces: Any,
     examples: Sequence[Example],
     dev: Sequence[Example],
     settings: Training,
@@ -134,7 +134,7 @@ def train(
 ) -> tuple[Any, State]:
     """Train `model`, or go on from the checkpoint with this `key`. `objective` stands in for that of the settings.
 
-    Once the file `stop` exists, it saves a checkpoint and raises an error.
+    `pieces` is what the objective prepares examples with. Once the file `stop` exists, it saves a checkpoint and raises an error.
     """
     task, sampler = build_objective(settings.objective), build_sampler(settings.sampler)
     objective, rule = objective or task, build_gradient_rule(settings.gradient_rule)

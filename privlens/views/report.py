@@ -20,19 +20,23 @@ from ..study.results import Results
 from .figures import available
 from .theme import asset
 
-# %% ../../nbs/api/views/report.ipynb #bdfc6341
+# %% ../../nbs/api/views/report.ipynb #31747fa2
 SECTIONS = {
     "concealment": (
         "Concealment against fluency and content",
         "The group is found by a classifier of originals on the left, and by one that is retrained on the rewrites on "
-        "the right. The dotted line is chance. A grey line joins one method's strengths of de-boosting.",
+        "the right. The dotted line is chance, and far below it is a leak too. A grey line joins one method's "
+        "strengths of de-boosting.",
     ),
     "fairness": (
         "The TPR-gap against de-boosting",
         "The task's classifier is trained and tested on each arm's rewrites. The dotted lines are the gap between "
         "shuffled groups, and chance. A classifier that has lost the task has no gap either.",
     ),
-    "markers": ("The misspelt words", "A marker is corrected if its plain word stands in its place, and else removed."),
+    "markers": (
+        "The misspelt words",
+        "A marker that does not remain is corrected if its passage gains the plain word.",
+    ),
     "attackers": ("What the classifiers believe", "An entropy of 1 is no opinion. The dotted line is chance."),
     "quality": (
         "What is left of the text",

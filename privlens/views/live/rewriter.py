@@ -26,7 +26,7 @@ from .view import Shown, View, control, paragraph
 from ..report import marked
 from ..theme import panels, plain
 
-# %% ../../../nbs/api/views/live/rewriter.ipynb #147a75b4
+# %% ../../../nbs/api/views/live/rewriter.ipynb #1a9fe156
 MOST_WORDS = 500
 
 
@@ -72,16 +72,16 @@ class Rewrite(View):
         if not 0 < len(before) <= MOST_WORDS:
             raise PrivlensError(f"Type 1 to {MOST_WORDS} words. For more, use a Rewriter or `privlens rewrite`.")
         method = Method(**dict(rewriter._method) | {"deboost": self.deboost.value})
-        notes, styles = [], None
+        notes, styles, known = [], None, rewriter._lexicon.known(before)
         if method.name == "a4nt":
-            styles = [int(rewriter._judge([before])[0].argmin())]
+            styles = [int(rewriter._judge([known])[0].argmin())]
             notes.append(
                 f"A4NT writes like {rewriter.domains[styles[0]]}, the domain that the classifier finds less likely."
             )
         (after,) = rewriter._rewrite([before], styles, self.deboost.value)
-        if unknown := sorted(set(before) - set(rewriter._lexicon.words)):
+        if unknown := sorted(set(before) - set(known)):
             notes.append(f"It does not know these words, and guessed what to put there: {', '.join(unknown)}.")
-        beliefs = np.exp(rewriter._judge([before, after]))
+        beliefs = np.exp(rewriter._judge([known, after]))
         table = pd.DataFrame({"domain": rewriter.domains, "original": beliefs[0], "rewrite": beliefs[1]})
         sheet = panels([""], 1, 200).update(margin={"t": 35})
         for name, colour in (("original", "#888888"), ("rewrite", "#E69F00")):
@@ -100,7 +100,8 @@ class Rewrite(View):
         )
         above = f'<div class="privlens-sides">{sides}</div>' + "".join(paragraph(text, "aside") for text in notes)
         below = paragraph(
-            "The classifier was trained on originals. One that is trained on rewrites may do better.", "aside"
+            "The classifier learnt from the known words of originals. One that learns from rewrites may do better.",
+            "aside",
         )
         below += paragraph(rewriter.guarantee.statement)
         limits = "".join(paragraph(limit, "aside") for limit in rewriter.guarantee.not_covered)
