@@ -37,10 +37,11 @@ outputs: .venv/installed-dev
 	$(BIN)/nbdev-clean
 
 benchmarks: .venv/installed-dev
-	$(BIN)/python -m pip install --quiet faiss-cpu
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt faiss-cpu accelerate
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/privatize.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/lenses.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/private_step.py
+	TQDM_DISABLE=1 $(BIN)/python benchmarks/scale.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/audits.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/rewrite.py
 	TQDM_DISABLE=1 $(BIN)/python benchmarks/widgets.py

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .mechanisms.privatizer import Privatizer as Privatizer
     from .privacy.guarantee import Guarantee as Guarantee
     from .runtime.errors import PrivlensError as PrivlensError, PrivlensWarning as PrivlensWarning
+    from .study.arms import Trained as Trained
     from .study.auditing import audit as audit
     from .study.comparison import compare as compare
     from .study.compressed import Pruning as Pruning, Student as Student
@@ -50,6 +51,7 @@ _HOMES = {
     "Student": "study.compressed",
     "Study": "study.study",
     "StyleStudy": "study.style_study",
+    "Trained": "study.arms",
     "Triplet": "study.regularized",
     "audit": "study.auditing",
     "check_mechanism": "mechanisms.checks",

@@ -19,7 +19,7 @@ import yaml
 
 from .runtime.errors import PrivlensError, WorkerError
 
-# %% ../nbs/api/cli.ipynb #8d3647dd
+# %% ../nbs/api/cli.ipynb #119b3fca
 app = typer.Typer(
     help="Make a language model private, then see what that cost and what it still leaks.",
     no_args_is_help=True,
@@ -58,6 +58,15 @@ def _value(text: str, typed: bool) -> Any:
         return text
 
 
+def _show_estimate(study: Any, processes: int) -> None:
+    table = study.estimate(processes=processes)
+    table.insert(0, "minutes", table.pop("seconds") / 60)
+    shown = table.assign(**{name: table[name] / 1e9 for name in table.columns[1:]}).round(2)
+    arms = (f"{number} {name}" for number, name in enumerate(study.arms))
+    print(study, "", shown.rename(columns=lambda name: name + " (GB)" * (name != "minutes")), "", sep="\n")
+    print(f"The arms, as --arm takes them: {', '.join(arms)}. Nothing was written.")
+
+
 @app.command(context_settings={"ignore_unknown_options": True})
 def run(
     arguments: Annotated[list[str], typer.Argument(metavar="RECIPE [-p NAME VALUE]...", show_default=False)],
@@ -65,12 +74,19 @@ def run(
     file: Annotated[
         Path | None, typer.Option("--file", "-f", metavar="PARAMS.yaml", help="Parameters; -p wins.")
     ] = None,
+    arm: Annotated[
+        str | None, typer.Option(metavar="NAME|N", help="Only train this arm, as one job of an array.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the arms, and estimate time, memory and disk.")
+    ] = False,
 ) -> None:
     """Run a recipe, such as text_privatization, or a notebook of your own.
 
     Each -p sets one parameter. Write a list as 0.2,0.5 or '[0.2, 0.5]'.
     """
-    from privlens.study.running import RECIPES, read_parameters, run_recipe
+    from privlens.runtime.nodes import led, under_torchrun
+    from privlens.study.running import RECIPES, read_parameters, recipe_study, run_recipe
 
     recipes, pairs, rest = [], {}, iter(arguments)
     for argument in rest:
@@ -84,7 +100,19 @@ def run(
     if len(recipes) != 1:
         raise PrivlensError(f"Give one recipe, not {recipes}. Write each parameter as -p NAME VALUE.")
     given = {name: _value(text, recipes[0] in RECIPES) for name, text in pairs.items()}
-    _show(run_recipe(recipes[0], (read_parameters(file) if file else {}) | given, out))
+    job = recipes[0], (read_parameters(file) if file else {}) | given, out
+    if dry_run:
+        if arm is not None or under_torchrun():
+            raise PrivlensError("--dry-run estimates a whole study on this machine. Leave out --arm and torchrun.")
+        _show_estimate(*recipe_study(*job, "estimate", "--dry-run"))
+        return
+    with led() as leader:
+        if leader and arm is not None:
+            study, processes = recipe_study(*job, "train", "--arm")
+            study.train(out, arm, processes=processes)
+            print(f"Arm {arm} is trained. When all are, run the same command without --arm.")
+        elif leader:
+            _show(recipe_study(*job, "run", "torchrun")[0].run(out) if under_torchrun() else run_recipe(*job))
 
 # %% ../nbs/api/cli.ipynb #2fcffcbd
 @app.command()

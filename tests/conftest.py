@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import string
@@ -120,6 +121,11 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.02)
+
+
+def trained_text(folder):
+    """The first shard of a run's clean text, or of an arm's own."""
+    return json.loads((Path(folder) / "text/000000.json").read_text())
 
 
 def snapshot(folder):

@@ -195,7 +195,7 @@ def test_the_audits_see_a_leak_without_protection_and_none_under_dp(results):
 @pytest.mark.slow
 def test_known_authors_are_held_out_at_random_and_never_trained_on(results, corpus):
     splits = with_known(split_corpus(corpus, 0.25), 0.25)
-    trained = (results.folder / "arms/baseline/text.json").read_text()
+    trained = (results.folder / "text/000000.json").read_text()
     assert not set(splits.known.texts) & set(splits.train.texts) and not set(splits.train.users) & set(
         splits.test.users
     )

@@ -361,8 +361,8 @@ def test_a_privatizer_changes_both_texts_of_a_pair_and_says_that_labels_show(toy
     arm = [{"name": "random", "keep": 0.1}, Student()]
     results = study(toy_model, {"a": arm}, pairs, evaluation=None, steps=3).run(tmp_path)
     assert (
-        "QUXLEY" not in (tmp_path / "arms/a/text.json").read_text()
-        and not (tmp_path / "arms/teacher/text.json").exists()
+        "QUXLEY" not in (tmp_path / "arms/a/text/000000.json").read_text()
+        and not (tmp_path / "arms/teacher/text").exists()
     )
     assert results.guarantees["a"].kind == "local" and any(
         "The labels" in x for x in results.guarantees["a"].not_covered

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import snapshot
+from conftest import snapshot, trained_text
 
 from privlens import Guarantee, Privatizer, PrivlensError, PrivlensWarning, Study, load_corpus, load_results
 from privlens.data.splits import split_corpus
@@ -71,7 +71,7 @@ def test_the_table(results):
 
 def test_no_protected_text_or_hash_reaches_a_report_a_table_or_a_model(results, corpus):
     for file, content in snapshot(results.folder).items():
-        if file.name not in ("text.json", "dev.json") or file.parent.name in ("words", "007"):
+        if file.relative_to(results.folder).parts[0] not in ("text", "dev.json"):
             assert b"uxley" not in content and b"98431207" not in content, file
         if file.parent.name == "model":
             assert corpus.digest.encode() not in content and str(results.folder.parents[1]).encode() not in content
@@ -79,9 +79,7 @@ def test_no_protected_text_or_hash_reaches_a_report_a_table_or_a_model(results, 
 
 
 def test_held_out_text_is_never_trained_on(results, corpus):
-    trained = {
-        "".join(words) for words in json.loads((results.folder / "arms/baseline/text.json").read_text())["words"]
-    }
+    trained = {"".join(words) for words in trained_text(results.folder)["words"]}
     splits = split_corpus(corpus, 0.15)
     assert trained == {"".join(text.split()) for text in splits.train.texts}
     assert not trained & {"".join(text.split()) for text in splits.dev.texts + splits.test.texts}
@@ -115,7 +113,7 @@ def test_arms_differ_in_the_protection_alone(toy_model, toy_words, tmp_path):
 def test_two_unseeded_runs_draw_different_noise(toy_model, texts, tmp_path):
     study = Study(texts, model=toy_model, arms={"a": WORDS, "b": WORDS}, controls=[], **QUICK)
     results = [study.run(tmp_path / name) for name in ("first", "second")]
-    assert len({file.read_bytes() for file in tmp_path.glob("*/arms/*/text.json")}) == 4
+    assert len({file.read_bytes() for file in tmp_path.glob("*/arms/*/text/*.json")}) == 4
     assert set(results[0].table.reference.dropna()) == {"the starting model"}
     assert "gap between seeds is unknown" in results[0].summary[0]
 
@@ -130,7 +128,7 @@ def test_a_changed_setting_redoes_only_what_it_affects(toy_model, texts, tmp_pat
 
     lenses = ("lens-perplexity", "lens-rsa")
     first = run()
-    assert done(first) == stages("baseline a", "text", "training", *lenses)
+    assert done(first) == stages("corpus a", "text") | stages("baseline a", "training", *lenses)
     again = run()
     assert done(again) == set() and again.table.equals(first.table)
     assert done(run(arms={"a": WORDS, "b": WORDS})) == stages("b", "text", "training", *lenses)
@@ -142,7 +140,7 @@ def test_a_changed_setting_redoes_only_what_it_affects(toy_model, texts, tmp_pat
     (tmp_path / "arms/baseline/model/model.safetensors").write_bytes(b"cut")
     (tmp_path / "arms/a/lenses/rsa.json").write_text("[]")
     assert done(run()) == {"baseline/training", "a/lens-rsa"}
-    assert done(run(corpus=texts[:200])) == stages("baseline a", "text", "training", *lenses)
+    assert done(run(corpus=texts[:200])) == done(first)
 
 
 def test_a_seeded_arm_is_not_reused_for_an_unseeded_one(toy_model, texts, tmp_path):
@@ -193,8 +191,8 @@ def test_the_guarantee_of_targets_and_stacks(toy_model, texts, tmp_path):
 def test_each_target_trains_on_what_it_says(toy_model, texts, tmp_path):
     arms = {"distribution": WORDS | {"target": "distribution", "draws": 2}, "original": WORDS | {"target": "original"}}
     Study(texts, model=toy_model, arms=arms | {"privatized": WORDS}, controls=["baseline"], **QUICK).run(tmp_path)
-    text = {arm.name: json.loads((arm / "text.json").read_text()) for arm in (tmp_path / "arms").iterdir()}
-    assert text["privatized"]["targets"] == [] and text["original"]["targets"] == [text["baseline"]["words"]]
+    text = {arm: trained_text(tmp_path / "arms" / arm) for arm in [*arms, "privatized"]}
+    assert text["privatized"]["targets"] == [] and text["original"]["targets"] == [trained_text(tmp_path)["words"]]
     assert text["distribution"]["words"] == text["distribution"]["targets"][0] != text["distribution"]["targets"][1]
 
 

@@ -59,7 +59,7 @@ class Coin(NamedTuple):
     label: int
     inserted: bool
 
-# %% ../../nbs/api/audits/canaries.ipynb #d4e8be35
+# %% ../../nbs/api/audits/canaries.ipynb #3321165f
 class Canaries(Settings):
     """What to plant. `words` are those that `{word}` draws from; by default 1,000 common public ones."""
 
@@ -131,6 +131,6 @@ class Canaries(Settings):
             label = sorted(labels)[coin.label % len(labels)] if labels else None
             rows += [(coin.text, f"{COIN_USER}{number}", label, None)] * coin.inserted
         columns = {"texts": 0, "pairs": 0, "users": 1, "labels": 2, "attributes": 3}
-        old = {name: getattr(base, name) for name in columns}
-        grown: dict[str, Any] = {n: old[n] and (*old[n], *(row[i] for row in rows)) for n, i in columns.items()}
+        old = {name: tuple(c) if isinstance(c := getattr(base, name), list) else c for name in columns}
+        grown: dict[str, Any] = {n: old[n] and old[n] + tuple(row[i] for row in rows) for n, i in columns.items()}
         return replace(base, **grown)

@@ -5,38 +5,48 @@
 # %% auto #0
 __all__ = ['EMPTY_VALUES', 'Corpus', 'load_corpus', 'load_labelled']
 
-# %% ../../nbs/api/data/corpus.ipynb #1854b5da
+# %% ../../nbs/api/data/corpus.ipynb #54c2e849
+import hashlib
+import json
 import os
 import re
+import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
-from .decoding import extension
+import numpy as np
+from numpy.typing import NDArray
+
+from .decoding import LONGEST, extension
 from .delimited import plain_name
 from .layouts import hub_rows, known_layout
+from .spool import Spool, take
 from .tables import FORMATS, as_text, find_column, known_text_column, read_table
-from .words import split_sentences, split_words
+from .wikipedia import COLUMNS, articles, is_wikipedia
+from .words import has_words, split_sentences, split_words
 from ..runtime.errors import PrivlensError
-from ..runtime.files import digest
-from ..runtime.progress import note
+from ..runtime.progress import note, progress
+from ..runtime.randomness import seeded
 from ..runtime.settings import Settings
 
-# %% ../../nbs/api/data/corpus.ipynb #612135ce
+# %% ../../nbs/api/data/corpus.ipynb #76c4125a
 @dataclass(frozen=True, repr=False)
 class Corpus:
     """Text to protect, made by `load_corpus`. It displays its counts, never its text."""
 
-    texts: tuple[str, ...]
+    texts: Sequence[str]  # a tuple, unless they are many
     users: tuple[str, ...] | None = None
     labels: tuple[str | None, ...] | None = None
     name: str = "corpus"
     skipped: Mapping[str, int] = field(default_factory=dict, hash=False)
     files: tuple[Path, ...] = ()
-    pairs: tuple[str, ...] | None = None  # each record's second text
+    pairs: Sequence[str] | None = None  # each record's second text
     record: str = "row"  # what one record is: a "row" of a table or list, or the part of a text file
     user_column: str = "user"
     attributes: tuple[str | None, ...] | None = None  # something to hide or to group by, such as an age band
@@ -47,25 +57,39 @@ class Corpus:
     @property
     def every_text(self) -> list[str]:
         """The texts in order, each followed by its pair if it has one."""
-        return [t for both in zip(self.texts, self.pairs, strict=True) for t in both] if self.pairs else [*self.texts]
+        return list(self._each_text())
 
-    def select(self, numbers: Sequence[int]) -> Self:
+    def _each_text(self) -> Iterator[str]:
+        return chain.from_iterable(zip(self.texts, self.pairs, strict=True)) if self.pairs else iter(self.texts)
+
+    def select(self, numbers: Sequence[int] | NDArray[Any]) -> Self:
         """The corpus of these records."""
         columns = {name: getattr(self, name) for name in ("texts", "users", "labels", "pairs", "attributes")}
-        chosen: dict[str, Any] = {
-            name: column and tuple(column[n] for n in numbers) for name, column in columns.items()
-        }
+        chosen: dict[str, Any] = {name: column and take(column, numbers) for name, column in columns.items()}
         return replace(self, **chosen)
 
     @cached_property
     def words(self) -> int:
         """The number of words, punctuation marks included."""
-        return sum(len(split_words(text)) for text in self.every_text)
+        return sum(len(split_words(text)) for text in self._each_text())
 
     @cached_property
     def digest(self) -> str:
         """A hash of the content."""
-        return digest([self.every_text, self.users, self.labels, *filter(None, [self.attributes])])
+        found = hashlib.sha256(b"[[")  # of the JSON of the columns, which is never held whole
+        for number, text in enumerate(self._each_text()):
+            found.update(f"{', ' * bool(number)}{json.dumps(text)}".encode())
+        found.update(f"], {json.dumps([self.users, self.labels, *filter(None, [self.attributes])])[1:]}".encode())
+        return found.hexdigest()
+
+    def _sample(self, characters: int) -> Self:
+        """Itself if its texts have no more `characters`, and else random records that have about so many."""
+        order, size = seeded(0, "sample of records").permutation(len(self)), 0
+        for count, number in enumerate(order):
+            if size > characters:
+                return self.select(np.sort(order[:count]))
+            size += len(self.texts[number])
+        return self
 
     def __repr__(self) -> str:
         counts = [f"{len(self):,} {'pairs' if self.pairs else 'records'}", f"{self.words:,} words"]
@@ -74,7 +98,7 @@ class Corpus:
         counts += [f"{count:,} {what} skipped" for what, count in self.skipped.items()]
         return f"Corpus({self.name!r}: {', '.join(counts)})"
 
-# %% ../../nbs/api/data/corpus.ipynb #9167728b
+# %% ../../nbs/api/data/corpus.ipynb #aecd1a66
 class _Reading(Settings):
     text: str | None
     user: str | None
@@ -108,6 +132,8 @@ def _from_rows(rows: Iterable[Mapping[Any, Any]], names: list[Any]) -> Iterator[
 def _from_file(
     path: Path, reading: _Reading, record: str, skipped: Counter[str], formats: set[str]
 ) -> Iterable[_Record]:
+    if is_wikipedia(path) and reading.record is None:  # `read_table` would unpack it once more, to count
+        return _from_rows(articles(path, skipped), reading.pick(COLUMNS, path))
     column = reading.text or ("text" if extension(path) in FORMATS else None)
     if reading.text is None and extension(path) in FORMATS and FORMATS[extension(path)] in ("csv", "tsv"):
         column = known_text_column(path, reading.encoding) or column
@@ -121,11 +147,11 @@ def _from_file(
         if reading.record is not None:
             raise PrivlensError(f"`record` applies to text files. In {path} a record is a row: leave it out.")
         return _from_rows(table.rows(), names)
-    texts = [row["text"] for row in table.rows()]
+    texts: Iterable[str] = (row["text"] for row in table.rows())
     if record != "line":
-        whole = "\n".join(texts)
-        texts = [whole] if record == "file" else split_sentences(whole) if record == "sentence" else _paragraphs(whole)
-    return [(text.strip(), _ABSENT, _ABSENT, _ABSENT, _ABSENT) for text in texts if text.strip() or record == "file"]
+        texts = ["\n".join(texts)] if record == "file" else _paragraphs(texts)
+        texts = chain.from_iterable(map(split_sentences, texts)) if record == "sentence" else texts
+    return ((text.strip(), _ABSENT, _ABSENT, _ABSENT, _ABSENT) for text in texts if text.strip() or record == "file")
 
 
 def _is_text(given: str) -> bool:
@@ -135,8 +161,8 @@ def _is_text(given: str) -> bool:
     return given.count(" ") > 1 and not re.search(r"[/\\]|\.\w+$", given) and not os.path.exists(given)  # noqa: PTH110
 
 
-def _paragraphs(text: str) -> list[str]:
-    return re.split(r"\n\s*\n", text)
+def _paragraphs(lines: Iterable[str]) -> Iterator[str]:
+    return ("\n".join(run) for filled, run in groupby(lines, lambda line: bool(line.strip())) if filled)
 
 
 def _files_under(folder: Path, skipped: Counter[str]) -> list[Path]:
@@ -145,17 +171,19 @@ def _files_under(folder: Path, skipped: Counter[str]) -> list[Path]:
         folders[:] = [f for f in folders if f[0] != "." and f != "__MACOSX" and not Path(root, f, "run.json").exists()]
         for file in (Path(root, name) for name in names if name[0] != "."):
             about = file.name.endswith("guarantee.json") or file.stem.upper() in ("README", "LICENSE")
-            if extension(file) in (*FORMATS, ".txt", ".text", ".md", "") and not about:
+            if (extension(file) in (*FORMATS, ".txt", ".text", ".md", "") and not about) or (
+                ".xml" in file.name and is_wikipedia(file)
+            ):
                 files.append(file)
             else:
                 skipped["other files"] += 1
     return sorted(files)
 
 
-def _from_memory(source: Any, reading: _Reading) -> Iterable[_Record]:
+def _from_memory(source: Any, reading: _Reading, named: bool = False) -> Iterable[_Record]:
     where = f"The {type(source).__name__}"
     if isinstance(source, Mapping) and all(hasattr(part, "column_names") for part in source.values()):
-        return [record for part in source.values() for record in _from_memory(part, reading)]  # a DatasetDict
+        return (record for part in source.values() for record in _from_memory(part, reading))  # a DatasetDict
     if isinstance(source, Mapping) or hasattr(source, "columns"):
         names = reading.pick(source.keys(), where)
         columns = {name: source[name] for name in names if name}
@@ -163,9 +191,14 @@ def _from_memory(source: Any, reading: _Reading) -> Iterable[_Record]:
             raise PrivlensError(f"{where} needs a list of the same length for each column.")
         return _from_rows((dict(zip(columns, r, strict=True)) for r in zip(*columns.values(), strict=True)), names)
     if getattr(source, "column_names", None):
-        source = source.select_columns(list({name for name in reading.pick(source.column_names, where) if name}))
-        classes = [name for name, feature in (source.features or {}).items() if type(feature).__name__ == "ClassLabel"]
-        source = [row | {name: None for name in classes if row[name] == -1} for row in source.with_format(None)]
+        names = reading.pick(source.column_names, where)
+        source = source.select_columns(list({name for name in names if name})).with_format(None)
+        classes = {n: kind.names for n, kind in (source.features or {}).items() if type(kind).__name__ == "ClassLabel"}
+
+        def label(name: str, number: int | None) -> Any:  # -1 stands for none
+            return None if number is None or number < 0 else classes[name][number] if named else number
+
+        return _from_rows((row | {name: label(name, row[name]) for name in classes} for row in source), names)
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise PrivlensError("A corpus is a path, a list of strings or dicts, a DataFrame or a `datasets` object.")
     items = list(source)
@@ -175,7 +208,7 @@ def _from_memory(source: Any, reading: _Reading) -> Iterable[_Record]:
         raise PrivlensError(f"{where} has no columns. To give users or labels, pass a DataFrame or a list of dicts.")
     return [(item, _ABSENT, _ABSENT, _ABSENT, _ABSENT) for item in items]
 
-# %% ../../nbs/api/data/corpus.ipynb #40462779
+# %% ../../nbs/api/data/corpus.ipynb #7898f1f1
 def load_corpus(
     source: Any,
     *,
@@ -204,18 +237,57 @@ def load_labelled(source: Any, **options: Any) -> Corpus:
     return _read(source, _Reading(**given))
 
 
+def _name(cell: str | None) -> str | None:
+    """A user, label or attribute. It is one name however its accents are stored, and is held in memory once."""
+    return sys.intern(unicodedata.normalize("NFC", str(cell or "").strip())) or None
+
+
+def _gathered(records: Iterable[_Record], reading: _Reading, where: str, skipped: Counter[str]) -> dict[str, Any]:
+    """The columns of the records that have text."""
+    texts, pairs, has, textless = Spool(), Spool(), set[tuple[bool, bool]](), set[str | None]()
+    users, labels, traits = list[str | None](), list[str | None](), list[str | None]()
+    with progress("Reading", None, " records") as bar:
+        for number, cells in enumerate(records, 1):
+            words, who, what, second, trait = (
+                None if c is _ABSENT else as_text(c, f"{where}, record {number},") for c in cells
+            )
+            has.add((cells[2] is not _ABSENT, paired := cells[3] is not _ABSENT))
+            bar.advance()
+            if max(len(words or ""), len(second or "")) > LONGEST:
+                raise PrivlensError(f"{where}: record {number} has over {LONGEST:,} characters. Cut it into several.")
+            if not has_words(words or "") or (paired and not has_words(second or "")):
+                skipped["records without text"] += 1
+                textless.add(_name(trait))
+                continue
+            if reading.user and not _name(who):
+                raise PrivlensError(f"{where}: record {number} has no {reading.user!r}. Fill it in, or remove it.")
+            for spool, text in ((texts, words), (pairs, second))[: 1 + paired]:
+                spool.append(unicodedata.normalize("NFC", text or ""))
+            for column, cell in ((users, who), (labels, what), (traits, trait)):
+                column.append(_name(cell))
+    if not users:
+        raise PrivlensError(f"{where} is empty: it holds no text. Give a corpus with at least one word in it.")
+    if len({paired for _, paired in has}) > 1:
+        raise PrivlensError(f"{where} holds files with pairs of texts and files without. Give one kind.")
+    if empty := textless - {None, *traits}:
+        skipped[EMPTY_VALUES] = len(empty)
+    names = {"users": (users, reading.user), "labels": (labels, max(has)[0]), "attributes": (traits, reading.attribute)}
+    found = {name: tuple(column) for name, (column, wanted) in names.items() if wanted}
+    return {"texts": texts.column(), "pairs": pairs.column() or None, **found}
+
+
 def _read(source: Any, reading: _Reading) -> Corpus:
     if isinstance(source, Corpus):
         return source
     skipped, files, name, record = Counter[str](), list[Path](), "corpus", reading.record
     cut, formats = "row", set[str]()
-    if isinstance(source, str) and source.startswith("hf:"):
+    if from_hub := isinstance(source, str) and source.startswith("hf:"):
         name, source = source.rpartition("/")[2], hub_rows(source)
     paths = [source] if isinstance(source, str | os.PathLike) else None
     if isinstance(source, list | tuple) and source and all(isinstance(item, os.PathLike) for item in source):
         paths = list(source)
     if paths is None:
-        records, where = _from_memory(source, reading), "The corpus"
+        records, where = _from_memory(source, reading, from_hub), "The corpus"
     else:
         if isinstance(source, str) and _is_text(source):
             raise PrivlensError("A string is read as a path, and this is none. To give text, put it in a list.")
@@ -224,37 +296,8 @@ def _read(source: Any, reading: _Reading) -> Corpus:
         name, where = places[0].resolve().name, str(places[0])
         cut = record or ("file" if len(files) >= 20 else "line")
         records = (found for file in files for found in _from_file(file, reading, cut, skipped, formats))
-    kept, has, textless = [], set[tuple[bool, bool]](), set[str]()
-    for number, cells in enumerate(records, 1):
-        words, who, what, second, trait = (
-            None if c is _ABSENT else as_text(c, f"{where}, record {number},") for c in cells
-        )
-        has.add((cells[2] is not _ABSENT, cells[3] is not _ABSENT))
-        if not split_words(words or "") or (cells[3] is not _ABSENT and not split_words(second or "")):
-            skipped["records without text"] += 1
-            textless.add((trait or "").strip())
-            continue
-        if reading.user and not (who and who.strip()):
-            raise PrivlensError(f"{where}: record {number} has no {reading.user!r}. Fill it in, or remove the record.")
-        kept.append((words, (who or "").strip(), (what or "").strip() or None, second, (trait or "").strip() or None))
-    if not kept:
-        raise PrivlensError(f"{where} is empty: it holds no text. Give a corpus with at least one word in it.")
-    if len({paired for _, paired in has}) > 1:
-        raise PrivlensError(f"{where} holds files with pairs of texts and files without. Give one kind.")
-    if empty := textless - {"", *(found[4] for found in kept)}:
-        skipped[EMPTY_VALUES] = len(empty)
+    columns = _gathered(records, reading, where, skipped)
     if skipped:
         note(f"{name}: skipped " + ", ".join(f"{count:,} {what}" for what, count in skipped.items()) + ".")
-    (texts, users, labels, pairs, traits), (labelled, paired) = zip(*kept, strict=True), max(has)
-    columns = users if reading.user else None, labels if labelled else None
-    units = cut if "text" in formats else "row", plain_name(reading.user or "user")
-    return Corpus(
-        texts,
-        *columns,
-        name,
-        dict(skipped),
-        tuple(files),
-        pairs if paired else None,
-        *units,
-        traits if reading.attribute else None,
-    )
+    columns |= {"record": cut if "text" in formats else "row", "user_column": plain_name(reading.user or "user")}
+    return Corpus(**columns, name=name, skipped=dict(skipped), files=tuple(files))

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['plain_name', 'Layout', 'header_names', 'find_layout']
 
-# %% ../../nbs/api/data/delimited.ipynb #6b6f0a30
+# %% ../../nbs/api/data/delimited.ipynb #4b312c2b
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,10 +20,10 @@ from .decoding import extension, read_lines
 from .layouts import is_glue_file
 from ..runtime.errors import PrivlensError
 
-# %% ../../nbs/api/data/delimited.ipynb #ed7e71a3
+# %% ../../nbs/api/data/delimited.ipynb #39d44c14
 def plain_name(name: object) -> str:
-    """A column's name as it is compared: without regard to case or to spaces around it."""
-    return " ".join(str(name).split()).casefold()
+    """A column's name as it is compared: without regard to case, spaces around it or how accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).split()).casefold()
 
 
 @dataclass(frozen=True)

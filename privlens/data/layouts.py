@@ -44,9 +44,9 @@ def is_glue_file(columns: Iterable[str]) -> bool:
     layout = known_layout(names)
     return layout in _LAYOUTS[:4] and names[0] in ("index", "id") and names[-1] == (layout and layout.label)
 
-# %% ../../nbs/api/data/layouts.ipynb #187e4504
-def hub_rows(spec: str) -> dict[str, list[Any]]:
-    """The columns of the data set that `spec` names."""
+# %% ../../nbs/api/data/layouts.ipynb #69ba000e
+def hub_rows(spec: str) -> Any:
+    """The data set that `spec` names."""
     import datasets
 
     name, configuration, split = [*spec.removeprefix("hf:").split(":", 2), "", ""][:3]
@@ -61,8 +61,4 @@ def hub_rows(spec: str) -> dict[str, list[Any]]:
         ) from None
     if (split := split or "train") not in parts:
         raise unknown(f"split of {name}", split, parts)
-    columns: dict[str, list[Any]] = parts[split].to_dict()
-    for column, feature in parts[split].features.items():
-        if isinstance(feature, datasets.ClassLabel):
-            columns[column] = [None if n is None or n < 0 else feature.names[n] for n in columns[column]]
-    return columns
+    return parts[split]

@@ -5,15 +5,19 @@
 # %% auto #0
 __all__ = ['Splits', 'with_known', 'split_records', 'split_corpus']
 
-# %% ../../nbs/api/data/splits.ipynb #f5a0ec3c
+# %% ../../nbs/api/data/splits.ipynb #5dcb199f
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .corpus import Corpus
 from .words import split_words
 from ..runtime.errors import PrivlensError
 
-# %% ../../nbs/api/data/splits.ipynb #0ef9f9bd
+# %% ../../nbs/api/data/splits.ipynb #ff8af1af
 @dataclass(frozen=True, repr=False)
 class Splits:
     """The records of each part. With an evaluation set of the user's, `dev` and `test` are both that."""
@@ -28,9 +32,9 @@ def _place(key: str) -> float:
     return int.from_bytes(hashlib.sha256(key.encode(errors="surrogatepass")).digest()[:6]) / 2**48
 
 
-def _contents(corpus: Corpus) -> list[str]:
+def _contents(corpus: Corpus) -> Iterator[str]:
     texts = map(" ".join, zip(corpus.texts, corpus.pairs, strict=True)) if corpus.pairs else corpus.texts
-    return [" ".join(split_words(text)).casefold() for text in texts]
+    return (" ".join(split_words(text)).casefold() for text in texts)
 
 
 def with_known(splits: Splits, held_out: float) -> Splits:
@@ -44,15 +48,15 @@ def with_known(splits: Splits, held_out: float) -> Splits:
     return replace(splits, train=train, known=known)
 
 
-def split_records(corpus: Corpus, held_out: float) -> list[list[int]]:
+def split_records(corpus: Corpus, held_out: float) -> list[NDArray[np.int64]]:
     """The numbers of the records to train on, to choose on and to report on."""
-    places = [_place(key) for key in corpus.users or _contents(corpus)]
-    distinct = sorted(set(places))
+    places = np.fromiter(map(_place, corpus.users or _contents(corpus)), np.float64)
+    distinct = np.unique(places)
     unit = "users" if corpus.users else "distinct records"
     if len(distinct) < 3:
         fix = "Give more users, or no user column." if corpus.users else "Give more text, or set record='sentence'."
         raise PrivlensError(f"A study needs at least 3 {unit}, to hold some out, and has {len(distinct)}. {fix}")
-    held = [place for place in distinct if place < held_out]
+    held = distinct[distinct < held_out]
     if not 2 <= len(held) < len(distinct):
         works = (distinct[1] + distinct[2]) / 2
         raise PrivlensError(
@@ -61,10 +65,8 @@ def split_records(corpus: Corpus, held_out: float) -> list[list[int]]:
         )
     # In a tiny corpus the border between dev and test moves, so that neither is empty.
     border = min(max(held_out / 3, held[1]), held[-1])
-    parts: list[list[int]] = [[], [], []]
-    for number, place in enumerate(places):
-        parts[0 if place >= held_out else 1 if place < border else 2].append(number)
-    return parts
+    parts = np.where(places >= held_out, 0, np.where(places < border, 1, 2))
+    return [np.flatnonzero(parts == part) for part in range(3)]
 
 
 def split_corpus(corpus: Corpus, held_out: float) -> Splits:

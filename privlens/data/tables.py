@@ -6,13 +6,14 @@
 __all__ = ['Row', 'FORMATS', 'find_column', 'look_like_names', 'describe_columns', 'as_text', 'open_parquet', 'Table',
            'known_text_column', 'read_table']
 
-# %% ../../nbs/api/data/tables.ipynb #0223ea7b
+# %% ../../nbs/api/data/tables.ipynb #60b2a5a2
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from typing import Any
 from .decoding import detect_encoding, extension, open_bytes, read_lines
 from .delimited import Layout, find_layout, header_names, plain_name
 from .layouts import known_layout
+from .wikipedia import COLUMNS, articles, is_wikipedia, pages
 from ..runtime.errors import PrivlensError
 
 # %% ../../nbs/api/data/tables.ipynb #9522cd6a
@@ -116,7 +118,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 def _text_rows(path: Path, encoding: str) -> Iterator[Row]:
     return ({"text": line.removesuffix("\n")} for line in read_lines(path, encoding))
 
-# %% ../../nbs/api/data/tables.ipynb #6cf3dcae
+# %% ../../nbs/api/data/tables.ipynb #1be61c76
 @dataclass(frozen=True)
 class Table:
     """A file that has been checked and counted. `blank` rows are not among its `records`."""
@@ -129,6 +131,7 @@ class Table:
     records: int
     blank: int
     source: Callable[[], Iterable[Row | None]]
+    others: Mapping[str, int] = field(default_factory=dict)  # what else the reader passes over
 
     def rows(self) -> Iterator[Row]:
         """Read the records, in order."""
@@ -138,7 +141,7 @@ class Table:
     def skipped(self) -> dict[str, int]:
         """What the file holds besides its header and records."""
         counts = {"blank rows": self.blank, "lines above the header": self.layout.above if self.layout else 0}
-        return {what: count for what, count in counts.items() if count}
+        return {what: count for what, count in {**counts, **self.others}.items() if count}
 
 
 def known_text_column(path: Path, encoding: str | None) -> str | None:
@@ -155,6 +158,10 @@ def read_table(
 ) -> Table:
     """Open a file in the format that its extension names. `column` is one that its header is known to hold."""
     format, layout = FORMATS.get(extension(path), "text"), None
+    if is_wikipedia(path):
+        others = Counter[str]()
+        count = sum(1 for _ in pages(path, others, set()))
+        return Table(path, "wikipedia", None, None, COLUMNS, count, 0, lambda: articles(path, Counter()), dict(others))
     with open_bytes(path) as handle:
         format = "parquet" if handle.read(5) == b"PAR1\x15" else format
     columns: dict[str, None] = {}

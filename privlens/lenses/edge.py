@@ -6,7 +6,7 @@
 __all__ = ['control_task', 'online_code', 'EdgeProbe', 'Pos', 'Constituents', 'Dependencies', 'Entities', 'Relations', 'Roles',
            'Coreference', 'Custom']
 
-# %% ../../nbs/api/lenses/edge.ipynb #7658ef5f
+# %% ../../nbs/api/lenses/edge.ipynb #34a65b68
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,6 +24,7 @@ from .fitting import standardizer
 from .intervals import interval, ratio
 from .lens import Row
 from .subject import Subject
+from ..runtime.device import device
 from ..runtime.progress import progress
 from ..runtime.randomness import seeded
 from ..runtime.settings import Count
@@ -65,7 +66,7 @@ def online_code(train: Targets, dev: Targets) -> Row:
     found = ratio(np.bincount(train.sentences, bits.numpy()), np.bincount(train.sentences))
     return found | {"floor": uniform, "n": len(train)}
 
-# %% ../../nbs/api/lenses/edge.ipynb #0b2b1822
+# %% ../../nbs/api/lenses/edge.ipynb #8db8c159
 class EdgeProbe(AnnotatedProbe):
     """Test micro-F1 at each layer, trained on up to `train_targets` targets. `controls` says at which layers."""
 
@@ -81,7 +82,9 @@ class EdgeProbe(AnnotatedProbe):
         def at(layer: int) -> list[Targets]:
             tables = layer_vectors(subject, parts, layer)
             scale = standardizer(tables[0])
-            return [replace(targets, vectors=scale(table)) for targets, table in zip(bare, tables, strict=True)]
+            return [
+                replace(targets, vectors=scale(table).to(device())) for targets, table in zip(bare, tables, strict=True)
+            ]
 
         test, scores = bare[2], {}
         commonest = (torch.arange(train.labels.shape[1]) == bare[0].labels.sum(0).argmax()).expand_as(test.labels)

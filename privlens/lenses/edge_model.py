@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..data.annotations.sentence import Annotated
 from .fitting import fit, probe_seed
 
-# %% ../../nbs/api/lenses/edge_model.ipynb #92d43a6b
+# %% ../../nbs/api/lenses/edge_model.ipynb #7fc81b22
 @dataclass(frozen=True, repr=False)
 class Targets:
     """A part's targets: `spans` `[targets, 1 or 2, 2]` index `vectors`, and `labels` is `[targets, labels]`."""
@@ -59,7 +59,7 @@ class SpanPooling(nn.Module):
             pooled = vectors.index_select(0, spans[:, 0])
         else:
             offsets, owner = lengths.cumsum(0) - lengths, torch.repeat_interleave(lengths)
-            words = torch.arange(len(owner)) + (spans[:, 0] - offsets)[owner]
+            words = torch.arange(len(owner), device=owner.device) + (spans[:, 0] - offsets)[owner]
             scores = vectors.index_select(0, words) @ (self.query @ self.project.weight)
             weights = (scores - torch.segment_reduce(scores.detach(), "max", lengths=lengths)[owner]).exp()
             weights = weights / weights.new_zeros(len(spans)).index_add(0, owner, weights)[owner]
@@ -80,23 +80,24 @@ class EdgeClassifier(nn.Module):
 
     def forward(self, targets: Targets) -> Tensor:
         """`[targets, labels]`."""
-        pooled = [pool(targets.vectors, targets.spans[:, slot]) for slot, pool in enumerate(self.pools)]
+        spans = targets.spans.to(targets.vectors.device)
+        pooled = [pool(targets.vectors, spans[:, slot]) for slot, pool in enumerate(self.pools)]
         logits: Tensor = self.mlp(torch.cat(pooled, 1))
         return logits
 
     @torch.no_grad()
     def predict(self, targets: Targets) -> Tensor:
         """The logits of any number of targets."""
-        return torch.cat([self(targets.take(rows)) for rows in torch.arange(len(targets)).split(1024)])
+        return torch.cat([self(targets.take(rows)) for rows in torch.arange(len(targets)).split(1024)]).cpu()
 
-# %% ../../nbs/api/lenses/edge_model.ipynb #14e11a70
+# %% ../../nbs/api/lenses/edge_model.ipynb #4fd1d237
 def f1_terms(predicted: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's share of micro-F1's numerator and denominator."""
     return 2 * (predicted & labels).sum(1), predicted.sum(1) + labels.sum(1)
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return nn.functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum") / len(labels)
+    return nn.functional.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="sum") / len(labels)
 
 
 def train_edges(train: Targets, dev: Targets, least: int = 400, by_loss: bool = False) -> tuple[EdgeClassifier, float]:
@@ -112,5 +113,5 @@ def train_edges(train: Targets, dev: Targets, least: int = 400, by_loss: bool = 
         return _loss(probe(train.take(rows)), train.labels[rows])
 
     with probe_seed():
-        probe = EdgeClassifier(train)
+        probe = EdgeClassifier(train).to(train.vectors.device)
         return probe, fit(probe, loss, score, len(train), batch_size=128, learning_rate=2e-3, epochs=3, least=least)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probe_seed', 'fit', 'standardizer']
 
-# %% ../../nbs/api/lenses/fitting.ipynb #e88c51ad
+# %% ../../nbs/api/lenses/fitting.ipynb #45bce1bc
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,12 +13,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/api/lenses/fitting.ipynb #bdaa0cb2
+from ..runtime.device import device
+
+# %% ../../nbs/api/lenses/fitting.ipynb #4c6c1042
 @contextmanager
 def probe_seed() -> Iterator[None]:
     """Make and train a probe under a fixed seed, leaving the caller's generator as it was."""
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+    gpus = [device()] * (device().type == "cuda")
+    with torch.random.fork_rng(gpus), torch.enable_grad():
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
+            generator.manual_seed(0)
         yield
 
 

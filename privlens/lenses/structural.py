@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXAMPLE', 'Batches', 'train_structure', 'Depth', 'Distance']
 
-# %% ../../nbs/api/lenses/structural.ipynb #7b7e098a
+# %% ../../nbs/api/lenses/structural.ipynb #a816d839
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -22,9 +22,10 @@ from .intervals import Array, ratio
 from .lens import Row
 from .subject import Subject
 from .trees import gram_distances, spanning_tree, spearman_by_length, tree_metrics
+from ..runtime.device import device
 from ..runtime.progress import progress
 
-# %% ../../nbs/api/lenses/structural.ipynb #ba9c397c
+# %% ../../nbs/api/lenses/structural.ipynb #7966de85
 class Batches:
     """A part's parsed sentences in batches of like length: the words' rows, and padded gold values and loss weights."""
 
@@ -49,13 +50,13 @@ class Batches:
 
     def loss(self, probe: nn.Module, vectors: Tensor, number: int) -> Tensor:
         """One batch's loss."""
-        rows, gold, weights = self.batches[number]
+        rows, gold, weights = (part.to(vectors.device) for part in self.batches[number])
         return ((self._predicted(probe, vectors, rows) - gold).abs() * weights).sum()
 
     @torch.no_grad()
     def predict(self, probe: nn.Module, vectors: Tensor) -> list[Array]:
         """Each sentence's predicted depths or distances."""
-        padded = (one for rows, _, _ in self.batches for one in self._predicted(probe, vectors, rows))
+        padded = (one for rows, _, _ in self.batches for one in self._predicted(probe, vectors, rows).cpu())
         return [one[tuple(map(slice, gold.shape))].numpy() for one, gold in zip(padded, self.gold, strict=True)]
 
 
@@ -66,7 +67,7 @@ def train_structure(train: Batches, dev: Batches, vectors: Sequence[Tensor]) -> 
         probe = nn.Linear(width, width, bias=False)
         nn.init.normal_(probe.weight, std=0.1 / width)
         fit(
-            probe,
+            probe.to(vectors[0].device),
             lambda number: train.loss(probe, vectors[0], int(number)),
             lambda: -sum(float(dev.loss(probe, vectors[1], number)) for number in range(len(dev.batches))),
             len(train.batches),
@@ -77,7 +78,7 @@ def train_structure(train: Batches, dev: Batches, vectors: Sequence[Tensor]) -> 
         )
     return probe
 
-# %% ../../nbs/api/lenses/structural.ipynb #4261573a
+# %% ../../nbs/api/lenses/structural.ipynb #d68c4364
 def _words(sentence: Annotated) -> Array:
     return np.flatnonzero(np.logical_not(sentence.punctuation))
 
@@ -103,7 +104,7 @@ class _Structural(AnnotatedProbe):
             for layer in subject.layers:
                 tables = layer_vectors(subject, parts, layer)
                 scale = standardizer(tables[0], centre=self._pairwise)
-                vectors = [scale(table) for table in tables]
+                vectors = [scale(table).to(device()) for table in tables]
                 probe = train_structure(train, dev, vectors)
                 right, total, _ = self._scores(dev, dev.predict(probe, vectors[1])).sum(1)
                 predicted, about = test.predict(probe, vectors[2]), {"layer": layer, "dev": right / max(total, 1)}
@@ -113,7 +114,7 @@ class _Structural(AnnotatedProbe):
                     "n": int(total.sum()),
                     **ratio(right, total + 1e-12),
                 }
-                example = self._example(subject, test, layer, lambda rows: probe(scale(rows)))  # noqa: B023
+                example = self._example(subject, test, layer, lambda rows: probe(scale(rows).to(device())).cpu())  # noqa: B023
                 yield about | row | {"floor": floor.sum() / max(total.sum(), 1)} | example
                 if spearman := spearman_by_length(predicted, [gold.numpy() for gold in test.gold]):
                     yield about | {"measure": f"probe.{task}.spearman"} | spearman

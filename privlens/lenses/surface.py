@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Length', 'Content', 'Order']
 
-# %% ../../nbs/api/lenses/surface.ipynb #e518d923
+# %% ../../nbs/api/lenses/surface.ipynb #8304a7db
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -27,10 +27,11 @@ from privlens.lenses.surface_tasks import (
     length_questions,
     order_questions,
 )
+from ..runtime.device import device
 from ..runtime.progress import progress
 from ..runtime.settings import Count
 
-# %% ../../nbs/api/lenses/surface.ipynb #9be18cd5
+# %% ../../nbs/api/lenses/surface.ipynb #268a3c3f
 def _features(sentence: Tensor, words: Tensor) -> Tensor:
     if not words.shape[1]:
         return sentence
@@ -40,9 +41,10 @@ def _features(sentence: Tensor, words: Tensor) -> Tensor:
 
 def _answer(inputs: Sequence[Tensor], answers: Sequence[Tensor]) -> tuple[float, Tensor]:
     """Fit on the first part, stop on the second, and say which answers to the third are right."""
+    inputs, answers = ([part.to(device()) for part in parts] for parts in (inputs, answers))
     with probe_seed():
         classes = max(int(part.max()) for part in answers) + 1
-        probe = nn.Sequential(nn.Linear(inputs[0].shape[1], 256), nn.ReLU(), nn.Linear(256, classes))
+        probe = nn.Sequential(nn.Linear(inputs[0].shape[1], 256), nn.ReLU(), nn.Linear(256, classes)).to(device())
         dev = fit(
             probe,
             lambda rows: nn.functional.cross_entropy(probe(inputs[0][rows]), answers[0][rows]),
@@ -53,7 +55,7 @@ def _answer(inputs: Sequence[Tensor], answers: Sequence[Tensor]) -> tuple[float,
             epochs=3,
             least=150,
         )
-    return dev, probe(inputs[2]).argmax(1) == answers[2]
+    return dev, (probe(inputs[2]).argmax(1) == answers[2]).cpu()
 
 
 @lru_cache(maxsize=3)

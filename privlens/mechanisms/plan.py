@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_VECTORS', 'Choice', 'Tally', 'Plan', 'public_vocabulary', 'state_guarantee', 'make_plan']
 
-# %% ../../nbs/api/mechanisms/plan.ipynb #4fd3c3cf
+# %% ../../nbs/api/mechanisms/plan.ipynb #cd917cfd
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -25,7 +25,7 @@ from .vocabulary import Vocabulary, Words
 from ..privacy.guarantee import Guarantee, built_on
 from ..runtime.errors import warn
 from ..runtime.files import digest
-from ..runtime.plugins import identity
+from ..runtime.plugins import identity, spec_of
 from ..runtime.settings import Positive, Seed, Settings, Share
 
 # %% ../../nbs/api/mechanisms/plan.ipynb #aefac872
@@ -72,7 +72,7 @@ class Tally:
                 "Vectors made for this language and field would keep more."
             )
 
-# %% ../../nbs/api/mechanisms/plan.ipynb #4669c639
+# %% ../../nbs/api/mechanisms/plan.ipynb #ac4af6c0
 @dataclass(frozen=True, repr=False)
 class Plan:
     """What is fixed before any protected word is seen. `keep` and `coverage` are shares of the public text."""
@@ -85,6 +85,7 @@ class Plan:
     guarantee: Guarantee
     public: Corpus | None  # None for the default text
     noise_seed: int | None
+    vectors: str = ""  # where they came from
 
     @property
     def batch_words(self) -> int:
@@ -118,12 +119,22 @@ class Plan:
         found = iter(outputs)
         return [list(islice(found, len(record))) for record in records]
 
-    def fingerprint(self) -> str:
+    def distribution(self) -> str:
         """A hash of all that decides the distribution of the output."""
-        claim, counts = self.guarantee.model_dump(mode="json"), self.vocabulary.counts.tolist()
-        return digest([identity(self.mechanism), self.vocabulary.digest, self.epsilon, claim, counts, self.noise_seed])
+        counts = self.vocabulary.counts.tolist()
+        return digest([identity(self.mechanism), self.vocabulary.digest, self.epsilon, counts, self.noise_seed])
 
-# %% ../../nbs/api/mechanisms/plan.ipynb #0ff02115
+    def fingerprint(self) -> str:
+        """A hash of that and of the guarantee."""
+        return digest([self.distribution(), self.guarantee.model_dump(mode="json")])
+
+    def portable(self) -> dict[str, Any]:
+        """The `Choice` from which a worker makes the same plan, as JSON."""
+        fixed = {"mechanism": spec_of(self.mechanism), "vectors": self.vectors, "epsilon": self.epsilon, "keep": None}
+        public = None if self.public is None else list(self.public.texts)
+        return fixed | {"unit": self.vocabulary.unit, "public_text": public, "noise_seed": self.noise_seed}
+
+# %% ../../nbs/api/mechanisms/plan.ipynb #ca44dd3e
 def _limits(unit: str) -> list[str]:
     shown = "the number of words in each record" + (", the number of pieces in each word" if unit == "piece" else "")
     return [
@@ -195,4 +206,6 @@ def make_plan(choice: Choice) -> Plan:
     guarantee = state_guarantee(mechanism, vocabulary, epsilon, keep, public)
     if choice.noise_seed is not None:
         guarantee = guarantee.voided("noise_seed fixes the noise, and whoever knows or guesses it can draw it again.")
-    return Plan(mechanism, vocabulary, epsilon, keep, known / len(words), guarantee, public, choice.noise_seed)
+    return Plan(
+        mechanism, vocabulary, epsilon, keep, known / len(words), guarantee, public, choice.noise_seed, choice.vectors
+    )

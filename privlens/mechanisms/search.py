@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Floats', 'Indices', 'full_precision', 'product', 'Search', 'diameter']
 
-# %% ../../nbs/api/mechanisms/search.ipynb #26ac6bbc
+# %% ../../nbs/api/mechanisms/search.ipynb #d7c072ca
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .screen import Screen, screen_works
+from ..runtime.device import device
 from ..runtime.errors import PrivlensError
 
-# %% ../../nbs/api/mechanisms/search.ipynb #abd08fed
+# %% ../../nbs/api/mechanisms/search.ipynb #6f554df8
 Floats = NDArray[np.floating[Any]]
 Indices = NDArray[np.int64]
 _PID = os.getpid()
@@ -33,13 +34,17 @@ def full_precision() -> Iterator[None]:
     if os.getpid() != _PID:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them hangs
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    backends = (matmul, torch.backends.cuda.matmul)  # a GPU may otherwise round to TF32
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False), on_cpu:
             yield
     finally:
-        matmul.fp32_precision = before
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
 
 
 def product(left: Floats, right: Floats) -> Floats:
@@ -47,7 +52,7 @@ def product(left: Floats, right: Floats) -> Floats:
     with full_precision():
         return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()
 
-# %% ../../nbs/api/mechanisms/search.ipynb #3d437dd3
+# %% ../../nbs/api/mechanisms/search.ipynb #92cec061
 class Search:
     """Exact Euclidean search over the rows of `vectors`. `screen=False` keeps to float32 throughout."""
 
@@ -65,11 +70,15 @@ class Search:
     def _screen(self) -> Screen | None:
         return Screen(self._table[:, :-1], self._table[:, -1].contiguous()) if screen_works() else None
 
-    def _tiled(self, points: Tensor, count: int) -> Tensor:
-        points = torch.nn.functional.pad(points, (0, 1), value=1.0)
-        blocks = self._table.view(-1, _BLOCK, points.shape[1])
+    @cached_property
+    def _on_gpu(self) -> Tensor:
+        return self._table.to(device())
+
+    def _tiled(self, points: Tensor, count: int, table: Tensor) -> Tensor:
+        points = torch.nn.functional.pad(points, (0, 1), value=1.0).to(table.device)
+        blocks = table.view(-1, _BLOCK, points.shape[1])
         maxima, scores = points.new_empty(len(blocks), len(points)), points.new_empty(_WORDS, len(points))
-        for tile, out in zip(self._table.split(_WORDS), maxima.split(_WORDS // _BLOCK), strict=True):
+        for tile, out in zip(table.split(_WORDS), maxima.split(_WORDS // _BLOCK), strict=True):
             product = torch.mm(tile, points.T, out=scores[: len(tile)])
             torch.amax(product.view(-1, _BLOCK, len(points)), 1, out=out)
         winners = maxima.max(0).indices[:, None] if count == 1 else maxima.topk(min(count, len(blocks)), 0).indices.T
@@ -78,19 +87,21 @@ class Search:
             members = blocks.index_select(0, block.flatten()).view(len(point), -1, points.shape[1])
             top = members.mul_(point[:, None]).sum(2).topk(count, 1).indices
             found.append(block.gather(1, top // _BLOCK) * _BLOCK + top % _BLOCK)
-        return torch.cat(found)
+        return torch.cat(found).cpu()
 
     def nearest(self, points: Floats, count: int = 1) -> Indices:
         """The `count` nearest rows of each point, nearest first: `[points, count]`."""
         centred = np.subtract(points, self.centre, out=np.empty(points.shape, np.float32), casting="same_kind")
         if not len(points):
             return np.empty((0, count), np.int64)
-        with full_precision():
+        gpu = os.getpid() == _PID and device().type == "cuda"  # a forked process cannot use one
+        with full_precision(), torch.autocast("cuda", enabled=False) if gpu else nullcontext():
+            table = self._on_gpu if gpu else self._table
             queries, found = torch.from_numpy(centred), torch.empty(len(points), count, dtype=torch.long)
             reach = queries.abs().amax(1)
             if not reach.max() < 1e18:  # NaN too
                 raise PrivlensError("The mechanism made a point that is not a finite number of usable size.")
-            screen = self._screen if self._may_screen and count == 1 and len(points) >= 256 else None
+            screen = self._screen if self._may_screen and not gpu and count == 1 and len(points) >= 256 else None
             # Points of like size share a tile, because they share its rounding step.
             for rows in reach.argsort().tensor_split(-(-len(points) // (2 * _POINTS))):
                 tile = queries[rows]
@@ -98,7 +109,7 @@ class Search:
                 if best is not None:
                     found[rows, 0] = best
                 else:
-                    found[rows] = torch.cat([self._tiled(part, count) for part in tile.split(_POINTS)])
+                    found[rows] = torch.cat([self._tiled(part, count, table) for part in tile.split(_POINTS)])
         return found.numpy()
 
 # %% ../../nbs/api/mechanisms/search.ipynb #3317ef4a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['guarantee_file', 'open_input', 'blocks_of', 'fill_in_worker', 'warn_of_skipped', 'file_guarantee', 'privatize_file']
 
-# %% ../../nbs/api/mechanisms/streaming.ipynb #4a70fe0f
+# %% ../../nbs/api/mechanisms/streaming.ipynb #3c2b591d
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,6 @@ from privlens.runtime.files import (
     write_text,
 )
 from ..runtime.launcher import launch
-from ..runtime.plugins import spec_of
 from ..runtime.progress import note, progress
 from ..runtime.randomness import noise
 
@@ -177,7 +176,7 @@ def _release(table: Table, column: str, blocks: int, guarantee: Guarantee, targe
     merged.replace(target)
     remove(folder / "job.json")
 
-# %% ../../nbs/api/mechanisms/streaming.ipynb #39016b6b
+# %% ../../nbs/api/mechanisms/streaming.ipynb #2809c9c9
 def warn_of_skipped(table: Table) -> None:
     """Say what the reader left out."""
     if table.skipped:
@@ -213,10 +212,8 @@ def privatize_file(
             warn_of_skipped(table)
         peers.agree(plan.epsilon, "ε")
         if processes > 1 and peers.size == 1:
-            public = None if plan.public is None else list(plan.public.texts)
-            fixed = {"mechanism": spec_of(plan.mechanism), "epsilon": plan.epsilon, "keep": None, "public_text": public}
             job = {"source": str(source), "column": column, "reading": reading, "folder": str(folder)}
-            launch(f"{__name__}:fill_in_worker", job | {"choice": dict(choice) | fixed}, processes)
+            launch(f"{__name__}:fill_in_worker", job | {"choice": plan.portable()}, processes)
         else:
             _fill(plan, table, column, folder)
         peers.wait()

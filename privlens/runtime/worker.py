@@ -20,7 +20,7 @@ from .files import read_json, write_json
 from .plugins import resolve
 from .progress import Event, send_events_to
 
-# %% ../../nbs/api/runtime/worker.ipynb #8e3bfd1a
+# %% ../../nbs/api/runtime/worker.ipynb #0ae7ce18
 EVENT = "privlens-event "
 
 
@@ -36,17 +36,13 @@ def _report(event: Event) -> None:
 
 
 def _work(folder: Path) -> None:
-    import torch
     import torch.distributed as dist
 
-    from privlens.runtime.device import PATIENCE, device
+    from privlens.runtime.device import join_group
 
-    job, size = read_json(folder / "job.json"), int(os.environ["WORLD_SIZE"])
+    job = read_json(folder / "job.json")
     sys.path[:] = job["path"]
-    if device().type == "cuda":
-        torch.cuda.set_device(device())
-    backend = "nccl" if torch.cuda.device_count() >= size and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, (folder / "group").as_uri(), PATIENCE, size, int(os.environ["RANK"]))
+    join_group((folder / "group").as_uri())
     resolve(job["function"])(**job["arguments"])
     dist.barrier()
     dist.destroy_process_group()

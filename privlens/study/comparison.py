@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RANDOM_ENCODER', 'Options', 'compare', 'measure_models']
 
-# %% ../../nbs/api/study/comparison.ipynb #f48ad39e
+# %% ../../nbs/api/study/comparison.ipynb #60623af7
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -22,16 +22,17 @@ from ..lenses.lens import Lens, build_lenses
 from ..lenses.material import Material, whole_material
 from ..lenses.subject import Subject
 from ..models.loading import ModelSource, find_model, quiet, save_model
-from ..privacy.guarantee import Guarantee, no_guarantee
+from ..privacy.guarantee import no_guarantee
 from ..runtime.errors import PrivlensError
 from ..runtime.files import atomic
 from ..runtime.settings import Count, Settings
 from .arms import check_arm_names
+from .describing import describe_model
 from .folder import check_folder, claimed
 from .measuring import Log, check_measurable, measure_all, publish
-from .results import Results, describe_guarantee
+from .results import Results
 
-# %% ../../nbs/api/study/comparison.ipynb #d38fe889
+# %% ../../nbs/api/study/comparison.ipynb #40e09d1f
 RANDOM_ENCODER = "random-encoder"
 _Held = tuple[Any, Any]  # a model in memory, and its tokenizer
 
@@ -96,13 +97,6 @@ def _untrained(like: ModelSource) -> _Held:
         return AutoModel.from_config(like.config, dtype=torch.float32), like.tokenizer
 
 
-def _describe(subject: Subject) -> dict[str, Any]:
-    file = subject.source.folder / "guarantee.json"
-    claim = Guarantee.load(file) if file.exists() else no_guarantee("privlens did not train this model.")
-    about = {"protection": claim.parameters.get("protection", "none"), "depth": subject.depth}
-    return describe_guarantee(claim) | about | {"source": subject.source.name, "sha256": subject.source.digest}
-
-# %% ../../nbs/api/study/comparison.ipynb #b714e49a
 def compare(
     models: Any,
     *,
@@ -173,7 +167,10 @@ def measure_models(
             if absent := [n for n in options.layers or () if not -subjects[-1].depth - 1 <= n <= subjects[-1].depth]:
                 log.tell(f"{name} has no layer {', '.join(map(str, absent))}; its last is {subjects[-1].depth}.")
         log.skipped("The text had", corpus.skipped)
-        rows, arms = measure_all(subjects, lenses, out, log), {subject.name: _describe(subject) for subject in subjects}
+        rows, arms = (
+            measure_all(subjects, lenses, out, log),
+            {subject.name: describe_model(subject.source) for subject in subjects},
+        )
         settings = options.model_dump() | {"measures": {lens.name: lens.model_dump(mode="json") for lens in lenses}}
         about = {"name": material.name, "sha256": corpus.digest, "words": corpus.words}
         return publish(out, "comparison", rows, arms, log, settings=settings, corpus=about)

@@ -93,7 +93,7 @@ def headline(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:
         )
     return found.rename_axis("arm")
 
-# %% ../../nbs/api/study/findings.ipynb #0c4a70b3
+# %% ../../nbs/api/study/findings.ipynb #ea1b901c
 def listed(parts: list[str]) -> str:
     """`parts` as a list in a sentence."""
     return " and ".join([", ".join(parts[:-1]), parts[-1]]) if len(parts) > 1 else parts[0]
@@ -194,7 +194,7 @@ def _by_layer(table: pd.DataFrame, protected: list[str], wanted: Callable[[str],
 def summarize(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
     """What changed, by how much, and whether that exceeds the gap between seeds."""
     chosen, sentences = key_rows(table), []
-    protected = [name for name in arms if name not in ("baseline", "reseeded")]
+    protected = [name for name in arms if name.partition(".seed-")[0] not in ("baseline", "reseeded")]
     for measure in ("perplexity", "accuracy", "rsa"):
         rows = {row.arm: row for row in chosen[chosen.measure == measure].itertuples()}
         baseline, reseeded = rows.get("baseline"), rows.get("reseeded")

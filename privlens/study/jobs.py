@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Schedule', 'Job', 'Planner']
 
-# %% ../../nbs/api/study/jobs.ipynb #e84f7224
+# %% ../../nbs/api/study/jobs.ipynb #4b68de4b
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -34,12 +34,13 @@ from .task import check_head
 from ..training.classification import Classification
 from ..training.gradients import MeanGradient, build_gradient_rule
 from ..training.loop import Training, load_for_training
+from ..training.next_sentence import NextSentence
 from ..training.objectives import CausalLM, MaskedLM, Objective, build_objective
 from ..training.regularizers import build_regularizer
 from ..training.sampling import build_sampler
 from ..training.trial import check_independent
 
-# %% ../../nbs/api/study/jobs.ipynb #725cac4b
+# %% ../../nbs/api/study/jobs.ipynb #ab9e235d
 class Schedule(Settings):
     """The training settings that a study's arms share."""
 
@@ -53,6 +54,7 @@ class Schedule(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] | None
     freeze: Seed | None
     lora: Count | None
+    from_scratch: bool
 
 
 class Job(Settings):
@@ -60,6 +62,7 @@ class Job(Settings):
 
     place: str
     text: str  # the arm whose text it reads
+    protected: bool  # whether that arm has a text of its own
     phase: Phase
     settings: Training
     parts: list[Any]  # the identity of each part of the loop
@@ -67,7 +70,7 @@ class Job(Settings):
     earlier: Ledger  # what was spent outside this run
     planned: Ledger  # everything that will be behind its weights
 
-# %% ../../nbs/api/study/jobs.ipynb #33396954
+# %% ../../nbs/api/study/jobs.ipynb #0383aa8b
 _ROLES = {"model": "the starting model", "student": "the student's starting model", "teacher": "the teacher"}
 
 
@@ -176,7 +179,7 @@ class Planner:
         parts |= {"regularizer": build_regularizer(specs["regularizer"])} if "regularizer" in specs else {}
         width = self.models.get(phase.start, self.source).config.hidden_size
         settings = Training(
-            **schedule.model_dump(include={"chunk_words", "dropout", "freeze", "lora"}),
+            **schedule.model_dump(include={"chunk_words", "dropout", "freeze", "lora", "from_scratch"}),
             **{name: cast(Any, spec_of(part)) for name, part in parts.items()},
             steps=phase.steps,
             batch_size=batch_size,
@@ -194,6 +197,15 @@ class Planner:
 
     def _plan(self, arm: Arm) -> None:
         asked, compression = arm.private, arm.compression
+        if self.schedule.from_scratch and (compression or self.schedule.lora or self.schedule.freeze is not None):
+            raise PrivlensError(
+                "from_scratch trains every weight of one model. Leave out freeze, lora and compression."
+            )
+        if asked and isinstance(self.task, NextSentence):
+            raise PrivlensError(
+                f"{arm.name}: next-sentence prediction pairs text of two records, so DP-SGD's clipping would not bound "
+                "what one record does. Use the task masked-lm."
+            )
         sources, batch_size = self._sources(compression), self._batch_size(asked)
         steps, names = self._steps(asked, batch_size), {role: source.digest for role, source in sources.items()}
         phases = [Phase(name="training", steps=steps, start=names["model"])]
@@ -239,6 +251,7 @@ class Planner:
             job = Job(
                 place=f"arms/{arm.name}" + ("" if phase is phases[-1] else f"/{phase.name}"),
                 text=arm.name,
+                protected=bool(arm.rewrites),
                 phase=phase.model_copy(update=links),
                 settings=settings,
                 parts=parts,
@@ -284,6 +297,15 @@ class Planner:
                 return other
         self.arms.append(replace(arm, name=next(self._teachers)))
         return job.model_copy(update={"place": f"arms/{self.arms[-1].name}"})
+
+    def steps(self, arm: Arm) -> int:
+        """An arm's steps, with those of its pruning rounds."""
+        return sum(job.phase.steps for place, job in self.jobs.items() if place.split("/")[1] == arm.name)
+
+    def behind(self, place: str) -> dict[str, Job]:
+        """A job, after those that it builds on."""
+        needs = (need for need in self.jobs[place].phase.needs if need in self.jobs)
+        return {name: job for need in needs for name, job in self.behind(need).items()} | {place: self.jobs[place]}
 
     @property
     def finals(self) -> Mapping[str, Job]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PrivatizedWords']
 
-# %% ../../nbs/api/study/privatized.ipynb #ae04e83d
+# %% ../../nbs/api/study/privatized.ipynb #555bc664
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -18,13 +18,14 @@ from ..mechanisms.plan import Choice, Plan, Tally
 from ..mechanisms.privatizer import Privatizer
 from ..privacy.guarantee import Guarantee, no_guarantee
 from ..runtime.errors import PrivlensError
+from ..runtime.files import digest
 from ..runtime.plugins import has_source
 from ..runtime.progress import progress
 from ..runtime.randomness import noise
 from .protections import Protection
 from ..training.examples import Records, TrainingText
 
-# %% ../../nbs/api/study/privatized.ipynb #a6113232
+# %% ../../nbs/api/study/privatized.ipynb #918ecc9f
 class PrivatizedWords(Protection):
     """Train on the output of a privatizer's `plan`."""
 
@@ -65,22 +66,32 @@ class PrivatizedWords(Protection):
     def _check(self, corpus: Corpus) -> None:
         if self.plan.public is not None:
             overlap = Overlap(self.plan.public)
-            for text in corpus.every_text:
+            for text in corpus._each_text():
                 overlap.add(split_words(text))
             overlap.check()
 
     def _fingerprint(self) -> Any:
         return [self.plan.fingerprint(), self.target, self.draws] if has_source(self.plan.mechanism) else None
 
+    def _distribution(self) -> str:
+        return digest([self.plan.distribution(), self.target, self.draws])
+
+    def _portable(self) -> dict[str, Any] | None:
+        try:
+            choice = self.plan.portable()
+        except PrivlensError:  # a mechanism that a notebook's cell defines
+            return None
+        return {**choice.pop("mechanism"), **choice, "target": self.target, "draws": self.draws}
+
     def _keep(self) -> float | None:
         return float(self.plan.keep)
 
-    def _draw(self, records: Records, number: int, tally: Tally) -> Records:
+    def _draw(self, records: Records, first: int, number: int, tally: Tally) -> Records:
         plan: Plan = self.plan
         found: Records = []
         with progress(f"Privatizing with {self.name}", len(records), " records") as bar:
             for batch in plan.batches(records):
-                found += plan.replace(batch, noise(plan.noise_seed, number, len(found)), tally)
+                found += plan.replace(batch, noise(plan.noise_seed, number, first + len(found)), tally)
                 bar.advance(len(batch))
         return found
 
@@ -88,8 +99,10 @@ class PrivatizedWords(Protection):
         if text.targets:
             raise PrivlensError("Only the last privatizer of a stack may have a target other than 'privatized'.")
         tally = Tally()
-        drawn = tuple(self._draw(text.words, number, tally) for number in range(self.draws or 1))
-        if tally.total > 200:
+        drawn = tuple(
+            self._draw(text.words, text.first * (1 + text.paired), number, tally) for number in range(self.draws or 1)
+        )
+        if tally.total > 200 and not text.first:
             tally.check_coverage(self.plan.vocabulary, "the corpus")
         targets = {"privatized": (), "distribution": drawn, "original": (text.words,)}[self.target]
-        return TrainingText(drawn[0], targets, tally.kept / max(tally.total, 1))
+        return TrainingText(drawn[0], targets, (tally.kept, tally.total), first=text.first, paired=text.paired)

@@ -18,7 +18,7 @@ from ..runtime.plugins import has_source, identity
 from ..runtime.settings import Settings
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/protections.ipynb #7ce7032d
+# %% ../../nbs/api/study/protections.ipynb #c9b1f93d
 class Protection(Settings):
     """Subclass it and define `rewrite`, `training` or both. Its settings are typed fields, as in a dataclass."""
 
@@ -56,6 +56,14 @@ class Protection(Settings):
         """JSON that changes whenever the result may; `None` if that cannot be told."""
         return identity(self) if has_source(self) else None
 
+    def _distribution(self) -> str | None:
+        """A hash of what decides its output, if it is known to treat each record alone."""
+        return None
+
+    def _portable(self) -> dict[str, Any] | None:
+        """The settings from which a worker builds it again, if one can."""
+        return None
+
     def _folders(self) -> list[Path]:
         """The folders that it reads, which a run must not replace."""
         return []
@@ -72,4 +80,4 @@ class Protection(Settings):
         texts = list(self.rewrite([" ".join(words) for words in text.words]))
         if len(texts) != len(text.words) or not all(isinstance(one, str) for one in texts):
             raise PrivlensError(f"{type(self).__name__}.rewrite must return one string for each text it is given.")
-        return TrainingText([split_words(one) for one in texts])
+        return TrainingText([split_words(one) for one in texts], first=text.first, paired=text.paired)

@@ -66,7 +66,7 @@ def _read_csv(path: Path) -> pd.DataFrame:
         table[name] = table[name].str.replace(r"^ (?=[=+@-])", "", regex=True)  # the guard against formulas
     return table
 
-# %% ../../nbs/api/study/results.ipynb #5ec77d76
+# %% ../../nbs/api/study/results.ipynb #125e5ee3
 class Results:
     """A finished run. `table` has the final figures, `curves` the learning curves, `guarantees` each arm's claim."""
 
@@ -136,6 +136,8 @@ class Results:
             raise PrivlensError("A comparison trains no model, so it has none to export.")
         if arm not in self._run["arms"]:
             raise unknown("arm", arm, self._run["arms"])
+        if "source" in self._run["arms"][arm]:
+            raise PrivlensError(f"{arm} was trained elsewhere, so this run has no model of it to export.")
         if "model_sha256" not in self._run["arms"][arm] and self._run["kind"] == "style study":
             raise PrivlensError(f"{arm} trained no rewriter, so it has none to export.")
         target, model = Path(to).expanduser(), self.folder / "arms" / arm / "model"

@@ -20,7 +20,7 @@ from ..runtime.settings import Settings
 from .protections import Protection
 from ..style.rewriter import Rewriter
 
-# %% ../../nbs/api/study/rewritten.ipynb #b50b7796
+# %% ../../nbs/api/study/rewritten.ipynb #b6e12df6
 class Rewritten(Protection):
     """Train on the output of a `rewriter`."""
 
@@ -54,6 +54,13 @@ class Rewritten(Protection):
 
     def _fingerprint(self) -> Any:
         return self.rewriter._fingerprint
+
+    def _distribution(self) -> str:
+        return str(self.rewriter._fingerprint)
+
+    def _portable(self) -> dict[str, Any]:
+        own = self.rewriter
+        return {"name": "rewriter", "folder": str(own.folder), "deboost": own.deboost, "into": own._into}
 
     def _folders(self) -> list[Path]:
         return [self.rewriter.folder]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Status', 'run_status', 'Started']
 
-# %% ../../nbs/api/study/status.ipynb #d2618e08
+# %% ../../nbs/api/study/status.ipynb #615fe3a8
 import json
 import subprocess
 import sys
@@ -18,9 +18,9 @@ import pandas as pd
 
 from ..runtime.files import is_locked, read_json
 from ..runtime.watching import stop_file
-from .folder import read_run
+from .folder import busy_arms, read_run
 
-# %% ../../nbs/api/study/status.ipynb #0204e8f5
+# %% ../../nbs/api/study/status.ipynb #b7a48926
 class Status(NamedTuple):
     """`curves` has the columns of `Results.curves`. `steps` has the steps done and planned of unfinished trainings."""
 
@@ -45,7 +45,7 @@ def run_status(folder: Path) -> Status:
                 steps[name], arms = (live["step"], live["steps"]), arms + [name] * (name != arm)
             elif name == arm and (done := read_json(place / "training.json")):
                 points += [{"arm": name} | point for point in done["curve"]]
-    busy = not run["finished"] and is_locked(folder)
+    busy = not run["finished"] and (is_locked(folder) or bool(busy_arms(folder)))
     asked = "stopping" if stop_file(folder).exists() else "running"
     state: Any = "finished" if run["finished"] else asked if busy else "stopped"
     return Status(state, arms, pd.DataFrame(points or {"arm": [], "step": []}), steps)

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['COPIER', 'WEIGHTS', 'StyleSchedule', 'StyleJob', 'plan_jobs', 'loaded', 'do_jobs', 'train_jobs']
 
-# %% ../../nbs/api/study/style_jobs.ipynb #4417a08e
+# %% ../../nbs/api/study/style_jobs.ipynb #a7c921f9
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from ..runtime.launcher import launch
 from ..runtime.plugins import spec_of
 from ..runtime.randomness import torch_seed
 from ..runtime.settings import Count, Positive, Seed, Settings
-from ..runtime.watching import stop_file
+from ..runtime.watching import stop_file, stopping_on_sigterm
 from .folder import Stage, stage_key
 from .measuring import Log
 from ..style.baselines import Adversary
@@ -32,7 +32,7 @@ from ..style.methods import METHODS, Method
 from ..style.misspelling import plain
 from ..style.networks import LanguageModel, Seq2Seq, Shape, padded
 from ..style.pooling import Copying, LanguageModelling, Pooling
-from ..style.priors import log_prior
+from ..style.priors import Prior, log_prior
 from ..style.reversal import Representer
 from ..style.rewriter import save_rewriter
 from ..style.vectors import word_vectors
@@ -107,7 +107,7 @@ def plan_jobs(
     needed |= ({"shared/lm"} if needed else set()) | ({COPIER} if copier or any(arm.start for arm in arms) else set())
     return [job for job in shared if job.place in needed] + arms
 
-# %% ../../nbs/api/study/style_jobs.ipynb #85435a32
+# %% ../../nbs/api/study/style_jobs.ipynb #228919ab
 def loaded(network: Any, folder: Path) -> Any:
     """`network` with the weights of the job in `folder`."""
     network.load_state_dict(load_file(folder / WEIGHTS))
@@ -139,7 +139,7 @@ def _network(job: StyleJob, out: Path, lexicon: Lexicon, shape: Shape, labels: i
             )
             every = padded([[number] for number in range(len(lexicon))], biases.device)
             unigrams = [bias.log_softmax(0).expand(len(lexicon), -1) for bias in biases]
-            network.biases.data[-1] = log_prior(job.method.name, every, unigrams)
+            cast(Seq2Seq, network).biases.data[-1] = log_prior(cast(Prior, job.method.name), every, unigrams)
         return network
     loaded(network, out / job.start)
     if isinstance(network, LanguageModel):  # move it to its own text's word frequencies
@@ -185,6 +185,7 @@ def _do(job: StyleJob, key: str, out: Path, text: Mapping[str, Any]) -> None:
     world().wait()
 
 
+@stopping_on_sigterm()
 def do_jobs(out: str, jobs: Sequence[tuple[dict[str, Any], str]]) -> None:
     """What each worker does. A job comes with its key."""
     text = read_json(Path(out) / "shared" / "text.json")

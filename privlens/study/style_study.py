@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StyleStudy']
 
-# %% ../../nbs/api/study/style_study.ipynb #58c9dc82
+# %% ../../nbs/api/study/style_study.ipynb #189237b6
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -22,12 +22,13 @@ from ..models.loading import find_model
 from ..privacy.guarantee import no_guarantee
 from ..runtime.errors import PrivlensError, each_warning_once
 from ..runtime.files import digest, digest_path, read_json, write_text
+from ..runtime.nodes import led
 from ..runtime.progress import progress
 from ..runtime.settings import Count, Settings, Share
-from ..runtime.watching import stop_file, stopped
+from ..runtime.watching import should_stop, stop_file, stopped
 from .folder import Stage, claimed, stage_key
 from .measuring import Log, publish
-from .results import Results, describe_guarantee
+from .results import Results, describe_guarantee, load_results
 from .style_arms import Rewrites, make_style_arms, trained_rewrites
 from .style_jobs import COPIER, StyleSchedule, plan_jobs, train_jobs
 from .style_measures import MEASURES, Bench, Measure, check_fluency_model
@@ -37,7 +38,7 @@ from ..style.material import Part, make_material
 from ..style.methods import Method
 from ..style.networks import Shape
 
-# %% ../../nbs/api/study/style_study.ipynb #4a0c80fa
+# %% ../../nbs/api/study/style_study.ipynb #f0b928af
 class _Design(StyleSchedule):
     domains: tuple[str, ...] | None
     by: Literal["record", "sentence"]
@@ -190,18 +191,21 @@ class StyleStudy:
 
     def run(self, out: str | Path, *, processes: int = 1) -> Results:
         """Do the stages that `out` does not hold yet. More than one process trains under torchrun."""
-        out, processes, log = Path(out).expanduser().resolve(), _Launch(processes=processes).processes, Log()
+        out, processes = Path(out).expanduser().resolve(), _Launch(processes=processes).processes
+        with led() as leader:
+            if leader:
+                self._run(out, processes, Log())
+        return load_results(out)
+
+    def _run(self, out: Path, processes: int, log: Log) -> None:
         corpus, material, rows, arms = self._corpus, self._bench.material, list[Row](), dict[str, dict[str, Any]]()
-        inputs = [
-            *corpus.files,
-            *(path for arm in self._arms.values() if isinstance(arm, Rewrites) for path in arm.inputs),
-        ]
-        with claimed(out, "style study", inputs, list(self._arms)):
+        rewriters = (path for arm in self._arms.values() if isinstance(arm, Rewrites) for path in arm.inputs)
+        with claimed(out, "style study", [*corpus.files, *rewriters], list(self._arms)):
             self._write_text(out)
             train_jobs(self._jobs, out, processes, log)
             with progress("Measuring", len(self._arms), " arms") as bar:
                 for name in self._arms:
-                    if stop_file(out).exists():
+                    if should_stop(stop_file(out)):
                         raise stopped(f"before measuring {name}")
                     found, arms[name] = self._measure(name, out, log)
                     rows += found
@@ -219,4 +223,4 @@ class StyleStudy:
             about |= {"domains": len(material.domains), "authors": bool(corpus.users)}
             reader = self._bench.fluency_model
             settings = self._design.model_dump(mode="json") | {"fluency_model": reader and reader.name}
-            return publish(out, "style study", rows, arms, log, settings=settings, corpus=about)
+            publish(out, "style study", rows, arms, log, settings=settings, corpus=about)

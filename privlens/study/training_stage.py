@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['do_jobs', 'train_all']
 
-# %% ../../nbs/api/study/training_stage.ipynb #de0fd0ec
+# %% ../../nbs/api/study/training_stage.ipynb #a6917e53
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +22,27 @@ from ..runtime.device import world
 from ..runtime.errors import PrivlensError
 from ..runtime.files import atomic, digest, digest_path, read_json, remove, write_json
 from ..runtime.launcher import launch
-from ..runtime.watching import stop_file
+from ..runtime.progress import progress
+from ..runtime.watching import should_stop, stop_file, stopped, stopping_on_sigterm
 from .folder import Stage, stage_key
 from .jobs import Job
 from .measuring import Log
+from .text_stage import shard_files
 from ..training.examples import TrainingText
 from ..training.loop import load_for_training, train
-from ..training.objectives import build_objective
-from ..training.sampling import by_record
+from ..training.objectives import Objective, build_objective
+from ..training.sampling import record_bounds
+from ..training.shards import Shards, field, is_whole, write_shard
 
-# %% ../../nbs/api/study/training_stage.ipynb #68cac833
+# %% ../../nbs/api/study/training_stage.ipynb #c1d0d393
 def _stage(folder: Path, key: str) -> Stage:
     return Stage(folder, "training", key, ["model", "training.json"])
+
+
+def _teachers(job: Job, out: Path) -> list[str]:
+    """The hashes of the other arms' models that a job builds on."""
+    places = [out / name / "model" for name in job.phase.needs if name.count("/") == 1]
+    return [digest_path(place) for place in places if place.exists()]
 
 
 def _guarantee(job: Job, ledger: Ledger) -> Guarantee:
@@ -40,23 +51,42 @@ def _guarantee(job: Job, ledger: Ledger) -> Guarantee:
     return job.guarantee.excluding(ledger=ledger.to_json()) if "ledger" in job.guarantee.parameters else job.guarantee
 
 
+def _text_folder(job: Job, out: Path) -> Path:
+    return out / "arms" / job.text / "text" if job.protected else out / "text"
+
+
+def _examples(job: Job, key: str, task: Objective, pieces: Pieces, out: Path) -> Shards:
+    """Cut the text into shards of examples, which the workers share. Those that a stopped run left whole are kept."""
+    texts, folder, peers = shard_files(_text_folder(job, out)), out / job.place / "examples", world()
+    files, settings = [folder / f"{key[:16]}-{file.stem}.npy" for file in texts], job.settings
+    folder.mkdir(parents=True, exist_ok=True)
+    with progress(f"{job.place.removeprefix('arms/')}: tokenizing", len(texts), " shards") as bar:
+        for source, file in list(zip(texts, files, strict=True))[peers.rank :: peers.size]:
+            if not should_stop(stop_file(out)) and not is_whole(file):
+                text = TrainingText.load(source)
+                groups = settings.regularizer and (text.groups or {})[settings.regularizer["hide"]]
+                made = task.examples(text, pieces, settings.chunk_words)
+                made = [replace(one, group=groups[one.record]) for one in made] if groups else made
+                write_shard(file, [replace(one, record=text.first + one.record) for one in made])
+            bar.advance(peers.size)
+    if peers.any(not all(file.exists() for file in files[peers.rank :: peers.size])):
+        raise stopped(f"before the training of {job.place.removeprefix('arms/')}")
+    if not (examples := Shards(files)):
+        raise PrivlensError(f"The protection of {job.text} leaves no words to train on.")
+    return examples
+
+
 def _do(job: Job, key: str, out: Path, models: Mapping[str, ModelSource]) -> None:
     folder, phase, settings = out / job.place, job.phase, job.settings
     sources = {name: models.get(name) or ModelSource(name, out / name / "model") for name in phase.needs}
     parents = {name: read_json(out / name / "training.json") for name in phase.needs if name not in models}
     source, task = sources[phase.start], build_objective(settings.objective)
     pieces, label = Pieces(source.tokenizer, source.config), job.place.removeprefix("arms/")
-    text = TrainingText.load(out / "arms" / job.text / "text.json")
-    examples = task.examples(text, pieces, settings.chunk_words)
-    if not examples:
-        raise PrivlensError(f"The protection of {job.text} leaves no words to train on.")
-    if settings.regularizer is not None:
-        groups = (text.groups or {})[settings.regularizer["hide"]]
-        examples = [replace(example, group=groups[example.record]) for example in examples]
+    examples = _examples(job, key, task, pieces, out)
     dev = task.examples(TrainingText.load(out / "dev.json"), pieces, settings.chunk_words)
     if task.whole_records:
-        records = by_record(dev)
-        dev = [dev[number] for record in records[:: -(-len(records) // 1000)] for number in record]
+        records = list(pairwise(record_bounds(dev)))
+        dev = [example for start, end in records[:: -(-len(records) // 1000)] for example in dev[start:end]]
     else:
         dev = dev[:: -(-len(dev) // 128)]
     model, blocks = phase.begin(lambda name: load_for_training(sources[name], settings), settings.seed)
@@ -64,7 +94,6 @@ def _do(job: Job, key: str, out: Path, models: Mapping[str, ModelSource]) -> Non
     if phase.teacher:
         teacher = load_for_training(sources[phase.teacher], settings).requires_grad_(False)
         taught = Distilled(task=task, teacher=teacher, weight=phase.weight, temperature=phase.temperature)
-    folder.mkdir(parents=True, exist_ok=True)
     checkpoint, exact = folder / "checkpoint.safetensors", digest([key, [sources[name].digest for name in parents]])
     options: dict[str, Any] = {"checkpoint": checkpoint, "key": exact, "stage": phase.name, "objective": taught}
     model, state = train(
@@ -83,7 +112,8 @@ def _do(job: Job, key: str, out: Path, models: Mapping[str, ModelSource]) -> Non
         with atomic(folder / "model") as draft:
             save_model(model, source.tokenizer, draft)
             _guarantee(job, ledger).excluding(**({"blocks": blocks} if blocks else {})).save(draft / "guarantee.json")
-        counts = {"chunks": len(examples), "pieces_cut": sum(example.cut for example in examples)}
+        counts: dict[str, Any] = {"chunks": len(examples), "pieces_cut": int(field(examples, "cut").sum())}
+        counts |= {"teachers": _teachers(job, out)}
         earlier = start if before else {}
         counts |= {
             "seconds": state.seconds + earlier.get("seconds", 0),
@@ -92,28 +122,34 @@ def _do(job: Job, key: str, out: Path, models: Mapping[str, ModelSource]) -> Non
         write_json(folder / "training.json", {"curve": curve, **counts, "blocks": blocks, "ledger": ledger.to_json()})
         _stage(folder, key).finish()
         remove(checkpoint)
+    del examples  # a file that is mapped cannot be deleted everywhere
     world().wait()
+    if world().rank == 0:
+        remove(folder / "examples")
 
 
+@stopping_on_sigterm()
 def do_jobs(out: str, jobs: Sequence[tuple[dict[str, Any], str]], models: Mapping[str, tuple[str, str]]) -> None:
     """What each worker does. A job comes with its key, and a model's hash with its name and folder."""
     sources = {key: ModelSource(name, Path(folder)) for key, (name, folder) in models.items()}
     for job, key in jobs:
         _do(Job(**job), key, Path(out), sources)
 
-# %% ../../nbs/api/study/training_stage.ipynb #7a80c19d
+# %% ../../nbs/api/study/training_stage.ipynb #94613ba5
 def train_all(jobs: Mapping[str, Job], models: Mapping[str, ModelSource], out: Path, processes: int, log: Log) -> None:
     """Bring every arm's model up to date. The arms' texts and the dev text are in `out` already."""
     keys, due, dev = dict[str, str](), list[str](), digest_path(out / "dev.json")
+    hashed = cache(digest_path)
     rounds = [place for place in jobs if place.count("/") > 1]
     for place, job in jobs.items():
-        text, parents = digest_path(out / "arms" / job.text / "text.json"), [keys.get(name) for name in job.phase.needs]
+        text, parents = hashed(_text_folder(job, out)), [keys.get(name) for name in job.phase.needs]
         keys[place] = stage_key(dev, text, job.model_dump(mode="json", exclude={"text"}), parents)
     for place, job in jobs.items():
         stage, arm = _stage(out / place, keys[place]), f"arms/{job.text}"
         if place in rounds and _stage(out / arm, keys[arm]).finished():
             continue
-        if set(job.phase.needs) & set(due):
+        taught_by = (read_json(out / place / "training.json") or {}).get("teachers", [])
+        if set(job.phase.needs) & set(due) or taught_by != _teachers(job, out):
             stage.forget()
         if log.needs(stage, place.removeprefix("arms/")):
             due.append(place)

@@ -55,11 +55,12 @@ class Learner(nn.Module):
             self.best.data[0], self.best.data[1] = score, self.step
             self.kept.load_state_dict(self.network.state_dict())
 
-# %% ../../nbs/api/style/learner.ipynb #21f7bb60
+# %% ../../nbs/api/style/learner.ipynb #5022340d
 class StyleObjective(Objective):
     """An objective for a `Learner`. An example's `group` is its domain."""
 
     head: ClassVar[str] = ""
+    half_precision: ClassVar[bool] = False
 
     def second(self, example: Example, lexicon: Lexicon, rng: np.random.Generator) -> Sequence[int]:
         """The rest of an item's labels."""

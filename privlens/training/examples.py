@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..models.pieces import Pieces, joined
 from ..runtime.files import read_json, write_text
 
-# %% ../../nbs/api/training/examples.ipynb #f23391f0
+# %% ../../nbs/api/training/examples.ipynb #ceccaf01
 Records = list[list[str]]
 IGNORE = -100
 
@@ -30,12 +30,13 @@ class TrainingText:
 
     words: Records
     targets: tuple[Records, ...] = ()
-    kept: float | None = None  # the share of the words that a privatizer left unchanged
+    kept: Sequence[int] | None = None  # how many words a privatizer left unchanged, and of how many
     raw: list[str] | None = None  # for a classifier: the texts as they were written, unless a protection changed them
     paired: bool = False  # whether each record has two texts, which then alternate in `words` and `raw`
     labels: list[int] | None = None  # one for each record, like `users`
     users: list[int] | None = None
     groups: dict[str, list[int]] | None = None  # for regularizers: by "user" and "attribute", with -1 for none
+    first: int = 0  # the number of its first record in the corpus
 
     def user_of(self, record: int) -> int | None:
         """The number of a record's user."""

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['GradientRule', 'MeanGradient', 'build_gradient_rule']
 
-# %% ../../nbs/api/training/gradients.ipynb #eb873c8a
+# %% ../../nbs/api/training/gradients.ipynb #65c8b0d3
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..runtime.device import device, world
+from ..runtime.device import device, half_precision, world
 from ..runtime.plugins import build
 from ..runtime.settings import Count, Positive, Settings
 from .batches import Batch, passes
@@ -30,7 +30,7 @@ class GradientRule(Settings):
         """A function that takes a step's whole batch, sets the gradients, and returns the loss."""
         raise NotImplementedError
 
-# %% ../../nbs/api/training/gradients.ipynb #fe63751c
+# %% ../../nbs/api/training/gradients.ipynb #6f6839c3
 def _penalized(
     model: Any,
     loss_of: Callable[[list[int]], Tensor],
@@ -43,7 +43,7 @@ def _penalized(
 
     def run(rows: list[int]) -> tuple[Tensor, Tensor]:
         with summaries(model, [len(batch[i][0]) for i in rows], is_causal(model)) as found:
-            return loss_of(rows), found[0]
+            return loss_of(rows), found[0].float()
 
     states, gpus = (
         torch.zeros(len(batch), model.config.hidden_size, device=model.device),
@@ -85,7 +85,8 @@ class MeanGradient(GradientRule):
             ]
 
             def loss_of(rows: list[int]) -> Tensor:
-                return objective.losses(model, [batch[i] for i in rows]).sum() / labels
+                with half_precision(objective.half_precision):
+                    return objective.losses(model, [batch[i] for i in rows]).sum() / labels
 
             plain = ((loss_of(rows), 0) for rows in parts)
             for loss, extra in (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Training', 'load_for_training', 'train']
 
-# %% ../../nbs/api/training/loop.ipynb #8e35e091
+# %% ../../nbs/api/training/loop.ipynb #87fc2f66
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ from ..runtime.errors import PrivlensError
 from ..runtime.progress import note, progress
 from ..runtime.randomness import seeded, torch_seed
 from ..runtime.settings import Count, Positive, Seed, Settings
-from ..runtime.watching import LiveCurve, stopped
+from ..runtime.watching import LiveCurve, should_stop, stopped
 from .batches import Batch
 from .checkpoints import Learners, State, load_checkpoint, save_checkpoint
 from .examples import Example
@@ -34,9 +34,10 @@ from .objectives import Objective, build_objective
 from .private_gradient import PrivateGradient
 from .regularizers import build_regularizer
 from .sampling import Draw, Poisson, Sampler, build_sampler
+from .shards import field
 from .weights import add_lora, apply_masks, freeze, trainable
 
-# %% ../../nbs/api/training/loop.ipynb #23faeab4
+# %% ../../nbs/api/training/loop.ipynb #037d255a
 class Training(Settings):
     """How one model is trained. `batch_size` counts the chunks, records or users of a step over all workers."""
 
@@ -54,6 +55,7 @@ class Training(Settings):
     whole_records: bool = False  # whether a batch without DP counts records, and not chunks
     freeze: Seed | None = None
     lora: Count | None = None
+    from_scratch: bool = False  # whether the starting model gives its shape and tokenizer alone
 
     def rate(self, step: int) -> float:
         """The learning rate of step 1, 2, …"""
@@ -66,8 +68,9 @@ def load_for_training(source: ModelSource, settings: Training) -> Any:
     rates = [n for n, v in source.config.to_dict().items() if n.endswith(("dropout", "dropout_prob", "pdrop")) and v]
     options = {} if settings.dropout is None else dict.fromkeys(rates, settings.dropout)
     model = build_objective(settings.objective).load(source, **options)
-    if getattr(model.config, "untrained", False):
-        model.config.untrained = False
+    if settings.from_scratch or getattr(model.config, "untrained", False):
+        if hasattr(model.config, "untrained"):
+            model.config.untrained = False
         model = untrained(model, model.config.num_hidden_layers, torch_seed(settings.seed, "start"))
     return model.to(device())
 
@@ -106,7 +109,7 @@ def _bound(
         return learners, rule.bind(model, objective)
     if not isinstance(rule, MeanGradient):
         raise PrivlensError("A regularizer needs the plain gradient rule.")
-    groups = 1 + max(example.group for example in examples)
+    groups = 1 + int(field(examples, "group").max())
     penalty = build_regularizer(settings.regularizer).penalty(model.config.hidden_size, groups).to(device())
     learners |= {"regularizer-": (penalty, penalty.optimizer)} if penalty.optimizer else {}
     return learners, rule.bind(model, objective, penalty)
@@ -117,7 +120,7 @@ def _optimizer(model: Any) -> torch.optim.Optimizer:
     groups = [{"params": matrices, "weight_decay": 0.01}, {"params": others, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, eps=1e-6, fused=True)
 
-# %% ../../nbs/api/training/loop.ipynb #f278fa05
+# %% ../../nbs/api/training/loop.ipynb #2124d3bd
 def train(
     model: Any,
     pieces: Any,
@@ -134,7 +137,8 @@ def train(
 ) -> tuple[Any, State]:
     """Train `model`, or go on from the checkpoint with this `key`. `objective` stands in for that of the settings.
 
-    `pieces` is what the objective prepares examples with. Once the file `stop` exists, it saves a checkpoint and raises an error.
+    `pieces` is what the objective prepares examples with. Once the file `stop` exists, or SIGTERM has come, it saves a
+    checkpoint and raises an error.
     """
     task, sampler = build_objective(settings.objective), build_sampler(settings.sampler)
     objective, rule = objective or task, build_gradient_rule(settings.gradient_rule)
@@ -179,7 +183,7 @@ def train(
                 if due := step % settings.eval_every == 0 or step == settings.steps:
                     watch(step, losses)
                     losses = []
-                asked = step < settings.steps and stop is not None and world().any(stop.exists())
+                asked = step < settings.steps and stop is not None and world().any(should_stop(stop))
                 if world().rank == 0 and step < settings.steps:
                     live.update(step, [loss] if batch else [], curve, now=asked)
                     if due or asked:

@@ -1,0 +1,227 @@
+"""Kills, signals, full disks and damaged files: a recovery or a clear message, and never a wrong table."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+from conftest import ROOT, TINY_BERT, command, wait_for
+from safetensors import safe_open
+
+from privlens import DPSGD, Guarantee, PrivlensError, Study, load_results
+from privlens.models.loading import find_model
+from privlens.privacy.ledger import Ledger
+from privlens.study import text_stage
+from privlens.training import loop
+
+pytestmark = pytest.mark.filterwarnings("ignore::privlens.PrivlensWarning")
+
+
+@pytest.fixture(scope="module")
+def study(toy_model, texts):
+    arms = {"words": {"name": "random", "keep": 0.5, "noise_seed": 0}}
+    arms["private"] = DPSGD(noise_multiplier=1, noise_seed=0, accountant="rdp")
+    settings = {"steps": 4, "eval_every": 2, "batch_size": 4, "controls": [], "chunk_words": 16}
+    return Study(texts[:80], model=toy_model, arms=arms, measures=["perplexity", "cka"], **settings)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_shards():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_stage, "SHARD_CHARACTERS", 10_000)
+        yield
+
+
+@pytest.fixture(scope="module")
+def whole(study, small_shards, tmp_path_factory):
+    return study.run(tmp_path_factory.mktemp("whole"))
+
+
+def assert_same(results, whole):
+    pd.testing.assert_frame_equal(results.table, whole.table)
+    for arm in whole.guarantees:
+        one, other = (run.folder / "arms" / arm / "model/model.safetensors" for run in (results, whole))
+        assert one.read_bytes() == other.read_bytes()
+    ledger = json.loads((results.folder / "arms/private/training.json").read_text())["ledger"]
+    assert [entry["steps"] for entry in ledger["entries"].values()] == [4]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_kill_before_any_write_loses_nothing(study, whole, tmp_path):
+    """Each try is killed just before the first file that no earlier try was killed at."""
+    out, seen, replace = tmp_path / "run", tmp_path / "seen", Path.replace
+
+    def dying(draft, target):
+        name = f"{target.relative_to(out)}\n"
+        if ".draft" not in name and name not in seen.read_text():
+            seen.write_text(seen.read_text() + name)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return replace(draft, target)
+
+    seen.touch()
+    for _ in count():
+        if not (child := os.fork()):
+            try:
+                torch.set_num_threads(1)
+                Path.replace = dying
+                study.run(out)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+            break
+    assert status == 0 and all(
+        part in seen.read_text() for part in ("words/text", "checkpoint", "cache", "results.csv")
+    )
+    assert_same(load_results(out), whole)
+
+
+def interrupted(study, out, monkeypatch, what):
+    batch = loop._batch
+
+    def stepping(*arguments):
+        if arguments[-1] == 3 and (out / "arms/words/model").exists():
+            what()
+        return batch(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(PrivlensError) as error:
+        patch.setattr(loop, "_batch", stepping)
+        study.run(out)
+    with pytest.raises(PrivlensError, match="not finished"):
+        load_results(out)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("damage", ["nothing", "checkpoint.safetensors", "examples/*0.npy", "../words/text/*1.json"])
+def test_sigterm_saves_a_checkpoint_and_what_is_damaged_is_made_again(damage, study, whole, tmp_path, monkeypatch):
+    message = interrupted(study, tmp_path, monkeypatch, lambda: signal.raise_signal(signal.SIGTERM))
+    saved = json.loads(safe_open(tmp_path / "arms/private/checkpoint.safetensors", "pt").metadata()["privlens"])
+    assert "after step 3 of private" in message and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert saved["step"] == 3 == Ledger.from_json(saved["ledger"]).history[0].steps
+    files = list((tmp_path / "arms/private").glob(damage))
+    assert len(files) == (damage != "nothing")
+    for file in files:
+        content = file.read_bytes()
+        file.write_bytes(content[:-999] + bytes(999 * (file.suffix == ".npy")))
+    assert_same(study.run(tmp_path), whole)
+
+
+def test_a_full_disk_gives_a_message_and_the_run_resumes(study, whole, tmp_path, monkeypatch):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        message = interrupted(
+            study, tmp_path, monkeypatch, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
+        )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "no room on the disk" in message and not list(tmp_path.rglob(".draft*"))
+    assert_same(study.run(tmp_path), whole)
+
+
+def test_a_moved_run_opens_and_a_corrupt_cache_or_stage_is_made_again(study, whole, tmp_path):
+    moved = shutil.copytree(whole.folder, tmp_path / "moved")
+    assert not study.run(moved)._run["done"] and load_results(moved).export("words", tmp_path / "release").is_dir()
+    files = list(moved.glob("cache/*/*.npz"))
+    assert files
+    for file in [*files, *moved.glob("arms/*/lenses/cka.json")]:
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+    assert_same(study.run(moved), whole)
+
+
+def test_a_cached_model_loads_without_a_network():
+    folder = find_model(TINY_BERT).folder
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # it does not listen, so every connection is refused
+        environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+        environment["HF_ENDPOINT"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        script = f"from privlens.models.loading import _download; print(_download({TINY_BERT!r}))"
+        found = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert found.stdout.strip() == str(folder), found.stderr
+
+
+def test_a_run_folder_of_format_1_opens_whole(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/run-1", tmp_path / "run")
+    results, written = load_results(folder), pd.read_csv(folder / "results.csv")
+    assert results.table.value.tolist() == written.value.tolist() and len(results.curves) == 9
+    assert {arm: claim.kind for arm, claim in results.guarantees.items()} == {
+        "baseline": "none",
+        "words": "local",
+        "private": "dp-sgd",
+    }
+    assert all(results.plot(name).data for name in results.figures) and results.report().is_file()
+    claim = Guarantee.load(results.export("private", tmp_path / "release") / "guarantee.json")
+    assert claim.epsilon == results.guarantees["private"].epsilon
+    assert Ledger.from_json(claim.parameters["ledger"]).history[0].steps == 4
+    model = find_model(tmp_path / "release").load("MaskedLM")
+    key = json.loads(safe_open(file := ROOT / "tests/formats/checkpoint-1.safetensors", "pt").metadata()["privlens"])[
+        "key"
+    ]
+    optimizer = loop._optimizer(model)
+    state = loop.load_checkpoint(file, key, {"": (model, optimizer)})
+    assert state.step == state.ledger.history[0].steps == 2 and len(optimizer.state) == len(list(model.parameters()))
+
+
+def find(process, name):
+    for one in process.children(recursive=True):
+        with suppress(psutil.Error):
+            words = one.cmdline()
+            if name in words and (name == "torch.distributed.run") == ("torch.distributed.run" in words):
+                return one
+    return None
+
+
+VICTIMS = {"worker": "privlens.runtime.worker", "launcher": "torch.distributed.run", "kernel": "ipykernel_launcher"}
+
+
+@pytest.mark.parametrize(
+    "blows",
+    [
+        pytest.param(["SIGTERM command"], marks=pytest.mark.slow),
+        pytest.param([f"SIGKILL {name}" for name in (*VICTIMS, "command")] + ["SIGTERM all"], marks=pytest.mark.full),
+    ],
+    ids=["asked", "killed"],
+)
+def test_the_command_resumes_after_a_signal(blows, toy_model, texts, tmp_path):
+    (tmp_path / "notes.txt").write_text("\n".join(texts))
+    given = {"corpus": tmp_path / "notes.txt", "model": toy_model, "mechanism": "random", "keep": 0.5, "noise_seed": 0}
+    given |= {"steps": 100 * len(blows), "batch_size": 4, "chunk_words": 8, "measures": "perplexity"}
+    run = command("run", "text_privatization", *(part for pair in given.items() for part in ("-p", *pair)), "--out")
+    out = tmp_path / "run"
+    for number, victim in map(str.split, blows):
+        before = {file: file.stat().st_mtime_ns for file in out.glob("arms/*/checkpoint.safetensors")}
+        process = psutil.Popen([*run, out], stderr=subprocess.PIPE, text=True)
+
+        def moved(before=before):
+            with suppress(FileNotFoundError):
+                return any(f.stat().st_mtime_ns != before.get(f) for f in out.glob("arms/*/checkpoint.safetensors"))
+
+        wait_for(moved, 300)
+        family = [process, *process.children(recursive=True)]
+        for one in family if victim == "all" else [find(process, VICTIMS[victim]) if victim in VICTIMS else process]:
+            one.send_signal(getattr(signal, number))
+        message = process.communicate(timeout=120)[1]
+        assert (
+            process.returncode
+            and not psutil.wait_procs([p for p in family if p.is_running() and p.status() != "zombie"], 30)[1]
+        )
+        if number == "SIGTERM":
+            step = int(message.partition("Stopped on request, after step ")[2].split()[0])
+            (file,) = out.glob("arms/*/checkpoint.safetensors")
+            assert json.loads(safe_open(file, "pt").metadata()["privlens"])["step"] == step
+    if len(blows) > 1:
+        assert all(subprocess.run([*run, folder]).returncode == 0 for folder in (out, tmp_path / "whole"))
+        pd.testing.assert_frame_equal(load_results(out).table, load_results(tmp_path / "whole").table, check_exact=True)
