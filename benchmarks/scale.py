@@ -73,7 +73,8 @@ def memory(folder, sizes=(200_000, 2_000_000, 20_000_000)):
     script = (
         "import sys; from privlens import Study\n"
         f"arms, settings = {{'words': {{'name': 'random', 'keep': 0.5}}}}, {{'model': {SMALL!r}, 'steps': 50}}\n"
-        "Study(sys.argv[1], arms=arms, controls=['baseline'], measures=['perplexity', 'cka'], **settings).run(sys.argv[2])"
+        "study = Study(sys.argv[1], arms=arms, controls=['baseline'], measures=['perplexity', 'cka'], **settings)\n"
+        "study.run(sys.argv[2])"
     )
     words, rng, before = np.array(" ".join(sample_corpus().texts).split(), object), np.random.default_rng(0), None
     for size in sizes:

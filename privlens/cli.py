@@ -19,7 +19,7 @@ import yaml
 
 from .runtime.errors import PrivlensError, WorkerError
 
-# %% ../nbs/api/cli.ipynb #119b3fca
+# %% ../nbs/api/cli.ipynb #7fd90185
 app = typer.Typer(
     help="Make a language model private, then see what that cost and what it still leaks.",
     no_args_is_help=True,
@@ -64,7 +64,7 @@ def _show_estimate(study: Any, processes: int) -> None:
     shown = table.assign(**{name: table[name] / 1e9 for name in table.columns[1:]}).round(2)
     arms = (f"{number} {name}" for number, name in enumerate(study.arms))
     print(study, "", shown.rename(columns=lambda name: name + " (GB)" * (name != "minutes")), "", sep="\n")
-    print(f"The arms, as --arm takes them: {', '.join(arms)}. Nothing was written.")
+    print(f"The arms, as --arm takes them: {', '.join(arms)}. Nothing was kept.")
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -106,7 +106,7 @@ def run(
             raise PrivlensError("--dry-run estimates a whole study on this machine. Leave out --arm and torchrun.")
         _show_estimate(*recipe_study(*job, "estimate", "--dry-run"))
         return
-    with led() as leader:
+    with led(True) as leader:
         if leader and arm is not None:
             study, processes = recipe_study(*job, "train", "--arm")
             study.train(out, arm, processes=processes)

@@ -180,6 +180,9 @@ def test_a_damaged_file_never_crashes_a_reader(format, tmp_path):
 def test_a_very_deep_tree_is_read(tmp_path):
     (tmp_path / "deep.ptb").write_text("(S " * 50_000 + "(NN end)" + ")" * 50_000)
     assert read(tmp_path / "deep.ptb")[0].targets["constituents"] == [(((0, 1),), ("S",))]
+    (tmp_path / "deep.ptb").write_text("(S " * 200_000 + "(NN end)" + ")" * 200_000)
+    with pytest.raises(PrivlensError, match="over 100,000 brackets deep"):
+        read(tmp_path / "deep.ptb")
 
 
 def documents(first, count):

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import snapshot
+from conftest import snapshot, trained_text
 from safetensors.torch import load_file
 
-from privlens import DPSGD, PrivlensError, Student, Study, Trained, load_corpus, load_results
+from privlens import DPSGD, PrivlensError, Protection, Student, Study, Trained, load_corpus, load_results
 from privlens.data import spool
 from privlens.data.words import split_words
 from privlens.lenses import material
@@ -50,7 +50,7 @@ def test_a_corpus_on_disk_in_many_shards_trains_the_same_weights(toy_model, text
     arms = {"words": {"name": "laplace", "epsilon": 1e6}, "private": private, "hidden": "adversarial"}
 
     def run(name):
-        corpus = load_corpus(rows, user="user")
+        corpus = load_corpus(rows, user="user", on_disk=True)
         return corpus, Study(corpus, model=toy_model, arms=arms, controls=[], **QUICK).run(tmp_path / name)
 
     small, first = run("memory")
@@ -58,7 +58,11 @@ def test_a_corpus_on_disk_in_many_shards_trains_the_same_weights(toy_model, text
     monkeypatch.setattr(text_stage, "SHARD_CHARACTERS", 15_000)
     large, second = run("disk")
     assert isinstance(large.texts, spool.Spooled) and len(list(tmp_path.glob("disk/arms/words/text/*"))) > 3
-    assert large == small and large.digest == digest([list(small.texts), small.users, None])
+    assert (
+        type(load_corpus(rows).texts) is tuple
+        and large == small
+        and large.digest == digest([list(small.texts), small.users, None])
+    )
     assert all(alike(weights(first.folder, arm), weights(second.folder, arm)) for arm in ("private", "hidden"))
     kept = [results.table.query("measure == 'words.kept'").value.item() for results in (first, second)]
     assert kept[0] == kept[1] and not list(tmp_path.glob("disk/arms/*/examples"))
@@ -132,12 +136,31 @@ def test_from_scratch_each_seed_has_its_own_start_and_a_checkpoint_is_only_measu
     start = {arm: {name: w for name, w in weights(tmp_path, arm).items() if name in given} for arm in study.arms}
     assert alike(start["baseline"], start["words"], 1e-6) and alike(start["reseeded"], start["words.seed-1"], 1e-6)
     assert not alike(start["baseline"], start["reseeded"], 0.1) and not alike(start["baseline"], given, 0.1)
+    references = results.table.dropna(subset="reference").groupby("arm").reference.first()[study.arms].tolist()
+    assert references == ["baseline", "baseline", "baseline", "reseeded", "baseline", "baseline.seed-2"]
     assert set(results.table.query("arm == 'theirs'").measure) == {"perplexity"} and "theirs" in results.summary[0]
     assert results.curves.dev_next_sentence.between(0, 1).all() and "from scratch" in results.report().read_text()
     with pytest.raises(PrivlensError, match="trained elsewhere"):
         results.export("theirs", tmp_path / "release")
     with pytest.raises(PrivlensError, match="pairs text of two records"):
         Study(texts, model=toy_model, arms={"a": DPSGD(epsilon=4)}, task="masked-lm+next-sentence")
+
+
+def test_shards_of_another_protection_are_never_taken_for_privatized_ones(toy_model, texts, tmp_path, monkeypatch):
+    class Same(Protection):
+        def rewrite(self, texts):
+            return texts
+
+    def study(arm):
+        return Study([f"Quxley {text}" for text in texts[:60]], model=toy_model, arms={"a": arm}, controls=[], **QUICK)
+
+    private = study({"name": "random", "keep": 0.5})
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(text_stage, "_protect", lambda *_: sys.exit())
+        private.run(tmp_path)
+    study(Same()).run(tmp_path)
+    assert "Quxley" in str(trained_text(tmp_path / "arms/a"))
+    assert private.run(tmp_path).guarantees["a"].formal and "uxley" not in str(trained_text(tmp_path / "arms/a"))
 
 
 def test_the_paper_preset_plans_the_papers_shape(toy_model, texts, tmp_path):
@@ -218,7 +241,8 @@ model, out, trees = sys.argv[1:]
 arms = {"words": {"name": "laplace", "epsilon": 9, "noise_seed": 0}}
 measures = ["perplexity", "rsa", {"name": "pos", "controls": "none"}]
 settings = {"steps": 3, "dropout": 0, "controls": ["baseline"], "annotations": trees}
-print(len(Study(sample_corpus().texts[:300], model=model, arms=arms, measures=measures, **settings).run(out).table))
+study = Study(sample_corpus().texts[:300], model=model, arms=arms, measures=measures, **settings)
+print(len(study.run(out, processes="torchrun").table))
 """
 
 

@@ -192,7 +192,7 @@ def test_a_rewriter_writes_known_words_alone(folder):
     assert found[:3] == [rewriter(text) for text in texts[:3]]
     assert rewriter(pd.Series(texts[:1], index=[7])).to_dict() == {7: found[0]}
     assert "was" not in Rewriter(folder, deboost=100)(texts[0])
-    assert "00very00" in Rewriter(folder, into="00")("my old cafe was very good today")
+    assert "11was11" in Rewriter(folder, into="11")(found[0])
     with pytest.warns(PrivlensWarning, match="does not know over 30%"):
         rewriter("der die das " * 20)
 
@@ -252,6 +252,6 @@ def test_the_widget_shows_the_rewrite_and_the_belief(run):
     assert view.arm.value == "union" and view.deboost.disabled
     view.arm.value = "pooled"
     assert '<mark title="00very00">' in view._shown.above and "<b>" not in view._shown.above
-    assert view.table.original[0] > 0.6 > view.table.rewrite[0]
+    assert view.table.original[0] > view.table.rewrite[0] + 0.1
     view.deboost.value = 40
     assert '<mark title="was">' in view._shown.above

@@ -18,7 +18,7 @@ from ..lenses.lens import Row
 from ..lenses.subject import Subject
 from ..runtime.settings import Count
 
-# %% ../../nbs/api/audits/tab.ipynb #d4545587
+# %% ../../nbs/api/audits/tab.ipynb #d752b0a9
 class Tab(CanaryAudit):
     """The share of secrets that are rebuilt. Real sentences have up to `record_words` words."""
 
@@ -27,12 +27,16 @@ class Tab(CanaryAudit):
 
     def _real(self, subject: Subject) -> Iterator[Row]:
         train = subject.material.splits.train
-        sentences = [split_words(next(iter(split_sentences(text[:3000])), "")) for text in train.texts]
-        fits = [self.given + 3 <= len(words) <= self.record_words for words in sentences]
+
+        def opening(text: str) -> list[str]:
+            return split_words(next(iter(split_sentences(text[:3000])), ""))
+
+        fits = [self.given + 3 <= len(opening(text)) <= self.record_words for text in train.texts]
         owners = train.users or [number % 100 for number in range(len(train))]  # without users, 100 arbitrary groups
         chosen = few_of_each([owner if fit else None for owner, fit in zip(owners, fits, strict=True)], 20)
         if not chosen:
             return
+        sentences = {number: opening(train.texts[number]) for number in chosen}
         texts = encode(
             subject.pieces, [sentences[n] for n in chosen], [range(self.given, len(sentences[n])) for n in chosen]
         )

@@ -35,12 +35,12 @@ from ..runtime.progress import note, progress
 from ..runtime.randomness import seeded
 from ..runtime.settings import Settings
 
-# %% ../../nbs/api/data/corpus.ipynb #76c4125a
+# %% ../../nbs/api/data/corpus.ipynb #3a205677
 @dataclass(frozen=True, repr=False)
 class Corpus:
     """Text to protect, made by `load_corpus`. It displays its counts, never its text."""
 
-    texts: Sequence[str]  # a tuple, unless they are many
+    texts: Sequence[str]  # a tuple, unless they are on disk
     users: tuple[str, ...] | None = None
     labels: tuple[str | None, ...] | None = None
     name: str = "corpus"
@@ -98,7 +98,7 @@ class Corpus:
         counts += [f"{count:,} {what} skipped" for what, count in self.skipped.items()]
         return f"Corpus({self.name!r}: {', '.join(counts)})"
 
-# %% ../../nbs/api/data/corpus.ipynb #aecd1a66
+# %% ../../nbs/api/data/corpus.ipynb #501f7e6d
 class _Reading(Settings):
     text: str | None
     user: str | None
@@ -108,6 +108,7 @@ class _Reading(Settings):
     record: Literal["line", "sentence", "paragraph", "file"] | None
     encoding: str | None
     quoted: bool | None
+    on_disk: bool = False
     labelled: bool = False  # whether a column "label" counts without being named
 
     def pick(self, columns: Iterable[Any], where: object) -> list[Any]:
@@ -208,7 +209,7 @@ def _from_memory(source: Any, reading: _Reading, named: bool = False) -> Iterabl
         raise PrivlensError(f"{where} has no columns. To give users or labels, pass a DataFrame or a list of dicts.")
     return [(item, _ABSENT, _ABSENT, _ABSENT, _ABSENT) for item in items]
 
-# %% ../../nbs/api/data/corpus.ipynb #7898f1f1
+# %% ../../nbs/api/data/corpus.ipynb #f100a74d
 def load_corpus(
     source: Any,
     *,
@@ -220,20 +221,22 @@ def load_corpus(
     record: Literal["line", "sentence", "paragraph", "file"] | None = None,
     encoding: str | None = None,
     quoted: bool | None = None,
+    on_disk: bool = False,
 ) -> Corpus:
     """Read a file, a folder, a list (of strings, dicts or `Path`s), a DataFrame, a `datasets` object or "hf:NAME".
 
     `text`, `user`, `label`, `pair` (a second text) and `attribute` (for regularizers and audits) name a table's
     columns. `text` defaults to "text", and GLUE's layouts need none of them. `record` cuts up text files. `encoding`
-    and `quoted` (do quotes enclose cells?) are detected unless given. What is skipped is counted.
+    and `quoted` (do quotes enclose cells?) are detected unless given. What is skipped is counted. With `on_disk`, many
+    texts are held in a temporary file, and `texts` is then a sequence and not a tuple.
     """
     columns: dict[str, Any] = {"text": text, "user": user, "label": label, "pair": pair, "attribute": attribute}
-    return _read(source, _Reading(**columns, record=record, encoding=encoding, quoted=quoted))
+    return _read(source, _Reading(**columns, record=record, encoding=encoding, quoted=quoted, on_disk=on_disk))
 
 
 def load_labelled(source: Any, **options: Any) -> Corpus:
     """As `load_corpus`, but a column called "label" holds the labels unless another is named."""
-    given: dict[str, Any] = dict.fromkeys(_Reading.model_fields) | options | {"labelled": True}
+    given: dict[str, Any] = dict.fromkeys(_Reading.model_fields) | {"on_disk": False} | options | {"labelled": True}
     return _read(source, _Reading(**given))
 
 
@@ -244,7 +247,8 @@ def _name(cell: str | None) -> str | None:
 
 def _gathered(records: Iterable[_Record], reading: _Reading, where: str, skipped: Counter[str]) -> dict[str, Any]:
     """The columns of the records that have text."""
-    texts, pairs, has, textless = Spool(), Spool(), set[tuple[bool, bool]](), set[str | None]()
+    texts, pairs = Spool((), reading.on_disk), Spool((), reading.on_disk)
+    has, textless = set[tuple[bool, bool]](), set[str | None]()
     users, labels, traits = list[str | None](), list[str | None](), list[str | None]()
     with progress("Reading", None, " records") as bar:
         for number, cells in enumerate(records, 1):

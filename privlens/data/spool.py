@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ..runtime.files import room_on_disk
 
-# %% ../../nbs/api/data/spool.ipynb #a78a82a8
+# %% ../../nbs/api/data/spool.ipynb #9da28a4a
 IN_MEMORY = 2**23
 
 
@@ -56,6 +56,8 @@ class Spooled(Sequence[str]):
 
     def __getitem__(self, index: Any) -> Any:
         found = self._places[index]
+        if isinstance(index, slice):
+            return tuple(Spooled(self._file, found))
         return self._file.read(*found.tolist()) if found.ndim == 1 else Spooled(self._file, found)
 
     def __iter__(self) -> Iterator[str]:
@@ -81,11 +83,12 @@ class Spooled(Sequence[str]):
     def __repr__(self) -> str:
         return f"Spooled({len(self):,} texts)"
 
-# %% ../../nbs/api/data/spool.ipynb #aa87df33
+# %% ../../nbs/api/data/spool.ipynb #538df19e
 class Spool:
-    """Collects texts one by one."""
+    """Collects texts one by one. Without `on_disk`, they stay in memory however many they are."""
 
-    def __init__(self, texts: Iterable[str] = ()) -> None:
+    def __init__(self, texts: Iterable[str] = (), on_disk: bool = True) -> None:
+        self._on_disk = on_disk
         self._held, self._size, self._places = list[str](), 0, array("q")
         self._file: _File | None = None
         for text in texts:
@@ -101,7 +104,7 @@ class Spool:
         """Add a text."""
         self._held.append(text)
         self._size += len(text) + 50  # what Python needs for a string
-        if self._size > IN_MEMORY:
+        if self._on_disk and self._size > IN_MEMORY:
             self._flush()
 
     def column(self) -> Sequence[str]:

@@ -52,7 +52,7 @@ def product(left: Floats, right: Floats) -> Floats:
     with full_precision():
         return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()
 
-# %% ../../nbs/api/mechanisms/search.ipynb #92cec061
+# %% ../../nbs/api/mechanisms/search.ipynb #26f4e84b
 class Search:
     """Exact Euclidean search over the rows of `vectors`. `screen=False` keeps to float32 throughout."""
 
@@ -94,7 +94,7 @@ class Search:
         centred = np.subtract(points, self.centre, out=np.empty(points.shape, np.float32), casting="same_kind")
         if not len(points):
             return np.empty((0, count), np.int64)
-        gpu = os.getpid() == _PID and device().type == "cuda"  # a forked process cannot use one
+        gpu = os.getpid() == _PID and not torch.cuda._is_in_bad_fork() and device().type == "cuda"  # not after a fork
         with full_precision(), torch.autocast("cuda", enabled=False) if gpu else nullcontext():
             table = self._on_gpu if gpu else self._table
             queries, found = torch.from_numpy(centred), torch.empty(len(points), count, dtype=torch.long)

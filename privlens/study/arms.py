@@ -24,12 +24,12 @@ from .compressed import Compression, Pruning, Student
 from .private import DPSGD
 from .privatized import PrivatizedWords
 from .protections import Protection
-from .regularized import Adversarial, Regularized, Triplet
+from .regularized import Regularized
 from .rewritten import Rewritten, rewritten
 from ..style.rewriter import Rewriter
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/arms.ipynb #c43e8bb3
+# %% ../../nbs/api/study/arms.ipynb #64310233
 _PROTECTIONS = {
     "dp-sgd": "privlens.study.private:DPSGD",
     "adversarial": "privlens.study.regularized:Adversarial",
@@ -76,7 +76,7 @@ class Arm:
     @property
     def rewrites(self) -> list[Protection]:
         """The steps that may change the text."""
-        return [step for step in self.steps if type(step) not in (DPSGD, Student, Pruning, Adversarial, Triplet)]
+        return [step for step in self.steps if step._rewrites()]
 
     def _only(self, kind: type[P]) -> P | None:
         found = [step for step in self.steps if isinstance(step, kind)]

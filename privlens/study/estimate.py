@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['estimate']
 
-# %% ../../nbs/api/study/estimate.ipynb #95208fef
+# %% ../../nbs/api/study/estimate.ipynb #5d250cf8
+import json
 import sys
 import tempfile
 import time
@@ -27,6 +28,7 @@ from ..models.loading import ModelSource, save_model
 from ..models.pieces import Pieces
 from ..runtime.files import digest, files_in
 from ..runtime.progress import progress
+from ..runtime.watching import stopping_on_sigterm
 from .jobs import Job, Planner
 from .task import training_shards
 from ..training.examples import TrainingText
@@ -34,7 +36,7 @@ from ..training.loop import load_for_training, train
 from ..training.objectives import build_objective
 from ..training.shards import field
 
-# %% ../../nbs/api/study/estimate.ipynb #48dd6642
+# %% ../../nbs/api/study/estimate.ipynb #5499e7fe
 _START = 10  # seconds for a process to load its libraries
 _LAUNCHER, _REPORT = 3e8, 6e6  # the bytes of torchrun's own process, and of a report
 
@@ -58,13 +60,13 @@ def _bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in files_in(path)) if path.exists() else 0
 
 
-def _text(plan: Planner, text: TrainingText, scale: float, folder: Path) -> tuple[float, float]:
+def _text(plan: Planner, text: TrainingText, scale: float) -> tuple[float, float]:
     """The seconds and bytes of the text stage, if the corpus is `scale` times `text`."""
     seconds = size = 0.0
     for arm in [None, *(arm for arm in plan.arms if arm.rewrites and plan.finals[arm.name].text == arm.name)]:
         changed, took = (text, 0.0) if arm is None else _timed(partial(arm.apply, text))
-        seconds += took + _timed(partial(changed.save, folder / "text.json"))[1]
-        size += _bytes(folder / "text.json")
+        written, writing = _timed(partial(json.dumps, vars(changed)))
+        seconds, size = seconds + took + writing, size + len(written)
     return scale * seconds, scale * size
 
 
@@ -103,6 +105,7 @@ def _measuring(plan: Planner, material: Material, lenses: Sequence[Lens], folder
     return seconds, size
 
 
+@stopping_on_sigterm()
 def estimate(plan: Planner, material: Material, lenses: Sequence[Lens], others: int, processes: int) -> pd.DataFrame:
     """A row for each stage and one for all. `others` counts the arms that are only measured."""
     sample, gpus, rows = plan.train._sample(60_000), max(1, min(processes, torch.cuda.device_count())), dict[str, Any]()
@@ -113,7 +116,7 @@ def estimate(plan: Planner, material: Material, lenses: Sequence[Lens], others: 
         tempfile.TemporaryDirectory(prefix="privlens-") as name,
         progress("Trying", len(plan.jobs) + 2, " stages") as bar,
     ):
-        seconds, size = _text(plan, text, scale, folder := Path(name))
+        folder, (seconds, size) = Path(name), _text(plan, text, scale)
         rows["text"], own = (seconds / gpus, _peak_memory(), size), _peak_memory()
         bar.advance()
         kinds, seconds = dict[str, tuple[float, float, float]](), 0.0

@@ -17,15 +17,15 @@ from .results import Results
 if TYPE_CHECKING:
     from privlens.models.loading import ModelSource
 
-# %% ../../nbs/api/study/inside.ipynb #5291c789
+# %% ../../nbs/api/study/inside.ipynb #2f314026
 MOST_WORDS = 60
 
 
 def model_place(results: Results, arm: str) -> Path | str | None:
     """The folder of an arm's model or, in a comparison, its name on the hub. `None` if it is not at hand."""
-    if any((folder := results.folder / "arms" / arm / "model").glob("model*.safetensors")):
+    source, folder = results._run["arms"][arm].get("source", ""), results.folder / "arms" / arm / "model"
+    if source in ("", arm) and any(folder.glob("model*.safetensors")):  # and not that of an earlier arm of this name
         return folder
-    source = results._run["arms"][arm].get("source", "")
     return source if "/" in source else None
 
 

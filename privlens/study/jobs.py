@@ -70,7 +70,7 @@ class Job(Settings):
     earlier: Ledger  # what was spent outside this run
     planned: Ledger  # everything that will be behind its weights
 
-# %% ../../nbs/api/study/jobs.ipynb #0383aa8b
+# %% ../../nbs/api/study/jobs.ipynb #da2b2711
 _ROLES = {"model": "the starting model", "student": "the student's starting model", "teacher": "the teacher"}
 
 
@@ -103,7 +103,8 @@ class Planner:
         taken = {arm.name.casefold() for arm in arms}
         self._teachers = (name for n in count(1) if (name := "teacher" + f"-{n}" * (n > 1)) not in taken)
         # DP-SGD draws whole records, so the arms beside it do too.
-        self._whole_records = self.task.whole_records or any(arm.private for arm in arms)
+        self._any_private = any(arm.private for arm in arms)
+        self._whole_records = self.task.whole_records or self._any_private
         for arm in arms:
             self._plan(arm)
 
@@ -169,6 +170,10 @@ class Planner:
             )
         specs |= private.parts(phase.name) if private else {}
         rule = build_gradient_rule(specs.get("gradient_rule", MeanGradient()))
+        if (
+            isinstance(rule, MeanGradient) and self._any_private
+        ):  # DP-SGD keeps to float32, so the arms beside it do too
+            rule = rule.model_copy(update={"half_precision": False})
         parts: dict[str, Any] = {
             "objective": build_objective(specs.get("objective", self.task)),
             "sampler": build_sampler(specs.get("sampler", "shuffled")),
@@ -200,6 +205,10 @@ class Planner:
         if self.schedule.from_scratch and (compression or self.schedule.lora or self.schedule.freeze is not None):
             raise PrivlensError(
                 "from_scratch trains every weight of one model. Leave out freeze, lora and compression."
+            )
+        if compression and isinstance(self.task, NextSentence):
+            raise PrivlensError(
+                f"{arm.name}: compression does not go with next-sentence prediction. Use the task masked-lm."
             )
         if asked and isinstance(self.task, NextSentence):
             raise PrivlensError(

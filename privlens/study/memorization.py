@@ -17,7 +17,7 @@ from .parameters import Parameters, Several, Spec
 if TYPE_CHECKING:
     from privlens.study.study import Study
 
-# %% ../../nbs/api/study/memorization.ipynb #7e051542
+# %% ../../nbs/api/study/memorization.ipynb #257e8437
 Strengths = Annotated[list[Positive], Several] | None
 
 
@@ -102,7 +102,9 @@ class Memorization(Parameters):
         measures = build_lenses(self.measures, chunk_words=self.chunk_words, words=20_000)
         reading = self.model_dump(include={"text", "user", "attribute", "encoding", "quoted"})
         corpus = (
-            sample_corpus(since=1900, user="president") if self.corpus is None else load_corpus(self.corpus, **reading)
+            sample_corpus(since=1900, user="president")
+            if self.corpus is None
+            else load_corpus(self.corpus, **reading, on_disk=True)
         )
         if self.corpus is None:
             corpus = corpus.select(range(0, len(corpus), 5))

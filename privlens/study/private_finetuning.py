@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from privlens.study.private import DPSGD
     from privlens.study.study import Study
 
-# %% ../../nbs/api/study/private_finetuning.ipynb #95e4ec5b
+# %% ../../nbs/api/study/private_finetuning.ipynb #b78bbf80
 def _two_centuries(corpus: "Corpus", each: int = 6000) -> "Corpus":
     """As many paragraphs of the 1800s as of the 1900s: clipping favours a commoner label."""
     parts = [[n for n, label in enumerate(corpus.labels or ()) if label == name] for name in ("1800s", "1900s")]
@@ -133,6 +133,7 @@ class PrivateFinetuning(Parameters):
             held = [folder / name for name in ("dev.tsv", "dev_matched.tsv") if (folder / name).is_file()]
             corpus, evaluation = str(folder / "train.tsv"), evaluation or next(map(str, held), None)
         reading = self.model_dump(include={"text", "pair", "label", "user", "record", "encoding", "quoted"})
+        reading["on_disk"] = True
         return read(corpus, **reading), read(evaluation, **reading) if evaluation else None
 
     def study(self) -> "Study":

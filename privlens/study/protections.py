@@ -18,7 +18,7 @@ from ..runtime.plugins import has_source, identity
 from ..runtime.settings import Settings
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/protections.ipynb #c9b1f93d
+# %% ../../nbs/api/study/protections.ipynb #0fa458ef
 class Protection(Settings):
     """Subclass it and define `rewrite`, `training` or both. Its settings are typed fields, as in a dataclass."""
 
@@ -72,9 +72,10 @@ class Protection(Settings):
         """The share of a public text's words that it leaves unchanged."""
         return None
 
+    def _rewrites(self) -> bool:
+        return type(self).rewrite is not Protection.rewrite or type(self)._apply is not Protection._apply
+
     def _apply(self, text: TrainingText) -> TrainingText:
-        if type(self).rewrite is Protection.rewrite:
-            return text
         if text.targets:
             raise PrivlensError(f"{self.name} cannot rewrite text that has training targets. Put it first.")
         texts = list(self.rewrite([" ".join(words) for words in text.words]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/study.ipynb #5bc36a6b
+# %% ../../nbs/api/study/study.ipynb #34204769
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -29,12 +29,13 @@ from ..models.loading import ModelSource, find_model
 from ..privacy.guarantee import Guarantee
 from ..runtime.errors import PrivlensError, each_warning_once
 from ..runtime.files import read_json
-from ..runtime.nodes import led
+from ..runtime.nodes import Launch, Processes, led
 from ..runtime.plugins import spec_of
-from ..runtime.settings import Count, Seed, Settings, Share
+from ..runtime.settings import Count, Seed, Share
 from .arms import Split, Trained, check_arm_names, make_arms
 from .describing import describe_arm, describe_model
 from .estimate import estimate
+from .findings import is_control
 from .folder import claimed, claimed_arm
 from .jobs import Job, Planner, Schedule
 from .measuring import Log, check_measurable, measure_all, publish
@@ -48,7 +49,7 @@ from .training_stage import train_all
 from ..training.classification import Classification
 from ..training.objectives import build_objective
 
-# %% ../../nbs/api/study/study.ipynb #209567be
+# %% ../../nbs/api/study/study.ipynb #ac7e53ed
 class _Design(Schedule):
     model: Annotated[str, Field(min_length=1)]
     seed: Seed
@@ -57,11 +58,7 @@ class _Design(Schedule):
     controls: tuple[Literal["baseline", "reseeded"], ...]
     show_text: bool
 
-
-class _Launch(Settings):
-    processes: Count
-
-# %% ../../nbs/api/study/study.ipynb #847f3e35
+# %% ../../nbs/api/study/study.ipynb #20e4befd
 def _canaries(given: object, lenses: Sequence[Lens], seed: int) -> Canaries | None:
     """The one set of canaries that is planted and audited."""
     audits = [lens for lens in lenses if isinstance(lens, CanaryAudit)]
@@ -138,7 +135,10 @@ class Study:
             show_values=design.show_text,
         )
         planted = _canaries(canaries, lenses, design.seed)
-        self._lenses, read = build_lenses(lenses, canaries=planted), load_labelled if labelled else load_corpus
+        self._lenses, read = (
+            build_lenses(lenses, canaries=planted),
+            partial(load_labelled if labelled else load_corpus, on_disk=True),
+        )
         self._corpus, self._annotations = usable(read(corpus), objective), load_annotations(annotations)
         arms_planned = make_arms(arms, design.controls, design.model, design.seed, design.seeds)
         self._given = [arm.name for arm in arms_planned]
@@ -175,6 +175,10 @@ class Study:
         check_arm_names(self._trained, (name.casefold() for name in self._plan.finals))
         for source in self._trained.values():
             _ = source.tokenizer  # a missing one shows now
+            if source.labels and not set(labels) <= set(source.labels):
+                raise PrivlensError(
+                    f"The corpus has labels that {source.name} lacks. It knows: {', '.join(source.labels)}."
+                )
 
     @property
     def arms(self) -> list[str]:
@@ -221,10 +225,15 @@ class Study:
         )
         pretrained = self._source.language_head and not self._design.from_scratch
         start = Subject("the starting model", self._source, *shared) if pretrained else None
-        for name, job in self._plan.finals.items():
+        controls: dict[
+            int, Subject
+        ] = {}  # by seed: an arm is compared with the one that differs in the protection alone
+        for arm in self._plan.arms:
+            name, job = arm.name, self._plan.finals[arm.name]
             source = ModelSource(name, out / job.place / "model")
-            subjects[job.place] = Subject(name, source, *shared, reference, start=start)
-            reference = subjects[job.place].reference
+            subjects[job.place] = Subject(name, source, *shared, controls.get(arm.seed, reference), start=start)
+            if is_control(name) and "baseline" in self._design.controls:
+                reference, controls[arm.seed] = reference or subjects[job.place], subjects[job.place]
             if teacher := subjects.get(job.phase.teacher or job.phase.start):
                 pupils.append(Subject(name, source, *shared, teacher))
         every = [*subjects.values(), *(Subject(name, one, *shared, reference) for name, one in self._trained.items())]
@@ -268,43 +277,42 @@ class Study:
         model = {"sha256": self._source.digest, "layers": config.num_hidden_layers, "width": config.hidden_size}
         publish(out, "study", rows, arms, log, settings=self._settings(), corpus=about, model=model)
 
-    def run(self, out: str | Path, *, processes: int = 1) -> Results:
+    def run(self, out: str | Path, *, processes: Processes = 1) -> Results:
         """Do the stages that `out` does not hold yet. More than one process works under torchrun.
 
-        Under a torchrun of your own, every process calls this, and they all are the workers.
+        With `processes="torchrun"`, every process of a torchrun of your own calls this, and they are the workers.
         """
-        out, processes, log = Path(out).expanduser().resolve(), _Launch(processes=processes).processes, Log()
-        with led() as leader:
+        out, launch, log = Path(out).expanduser().resolve(), Launch(processes=processes), Log()
+        with led(launch.processes == "torchrun") as leader:
             if leader:
                 with claimed(out, "study", self._inputs(), list(self._plan.finals)):
                     log.skipped("The corpus had", self._corpus.skipped)
                     if self._splits.dev is self._splits.test:
                         log.skipped("The evaluation set had", self._splits.test.skipped)
                     self._write_text(out, log)
-                    self._train(self._plan.jobs, out, processes, log)
-                    self._publish(self._measure(out, processes, log), out, log)
+                    self._train(self._plan.jobs, out, launch.count, log)
+                    self._publish(self._measure(out, launch.count, log), out, log)
         return load_results(out)
 
-    def train(self, out: str | Path, arm: str | int, *, processes: int = 1) -> None:
+    def train(self, out: str | Path, arm: str | int, *, processes: Processes = 1) -> None:
         """Train one of `arms`, by its name or its number from 0, while other jobs train others into the same folder.
 
         When all are done, `run` measures them.
         """
-        out, processes, log = Path(out).expanduser().resolve(), _Launch(processes=processes).processes, Log()
+        out, launch, log = Path(out).expanduser().resolve(), Launch(processes=processes), Log()
         numbers = {str(number): name for number, name in enumerate(self.arms)}
         if (name := arm if isinstance(arm, str) and arm in self.arms else numbers.get(str(arm))) is None:
             raise PrivlensError(f"Unknown arm {arm!r}. Choose from: {', '.join(map(' or '.join, numbers.items()))}.")
         jobs, share = self._plan.behind(f"arms/{name}"), partial(self._write_text, out, log)
-        with led() as leader:
+        with led(launch.processes == "torchrun") as leader:
             if leader:
                 with claimed_arm(out, self._inputs(), list(self._plan.finals), name, share):
                     for place in (place for place in jobs if place.split("/")[1] != name):
                         (out / place).mkdir(exist_ok=True)
                         with FileLock(out / place / ".lock"):  # a teacher, which other jobs may need too
-                            self._train(self._plan.behind(place), out, processes, log)
-                    self._train(jobs, out, processes, log)
+                            self._train(self._plan.behind(place), out, launch.count, log)
+                    self._train(jobs, out, launch.count, log)
 
     def estimate(self, *, processes: int = 1) -> pd.DataFrame:
         """The `seconds`, and the `memory` and `disk` in bytes, of each stage and in total, from a short trial."""
-        processes = _Launch(processes=processes).processes
-        return estimate(self._plan, self._material, self._lenses, len(self._trained), processes)
+        return estimate(self._plan, self._material, self._lenses, len(self._trained), Launch(processes=processes).count)

@@ -33,7 +33,7 @@ from ..style.methods import METHODS, Method
 from ..style.rewriter import Rewriter
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/style_arms.ipynb #f3452536
+# %% ../../nbs/api/study/style_arms.ipynb #5fbabd3f
 @dataclass(frozen=True, repr=False)
 class Rewrites:
     """What rewrites a sample. `fingerprint` changes whenever the result may, and is `None` if that cannot be told."""
@@ -73,7 +73,7 @@ def _words(name: str, texts: Any, count: int) -> Texts:
 
 
 def _protected(step: Protection, name: str, corpus: Corpus) -> Rewrites:
-    if step.training() or (type(step).rewrite is Protection.rewrite and type(step)._apply is Protection._apply):
+    if step.training() or not step._rewrites():
         raise PrivlensError(
             f"{name}: {step.name} changes a model's training, and a style study measures text. Use a Study."
         )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StyleStudy']
 
-# %% ../../nbs/api/study/style_study.ipynb #189237b6
+# %% ../../nbs/api/study/style_study.ipynb #1fd690a1
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -22,9 +22,9 @@ from ..models.loading import find_model
 from ..privacy.guarantee import no_guarantee
 from ..runtime.errors import PrivlensError, each_warning_once
 from ..runtime.files import digest, digest_path, read_json, write_text
-from ..runtime.nodes import led
+from ..runtime.nodes import Launch, Processes, led
 from ..runtime.progress import progress
-from ..runtime.settings import Count, Settings, Share
+from ..runtime.settings import Count, Share
 from ..runtime.watching import should_stop, stop_file, stopped
 from .folder import Stage, claimed, stage_key
 from .measuring import Log, publish
@@ -38,7 +38,7 @@ from ..style.material import Part, make_material
 from ..style.methods import Method
 from ..style.networks import Shape
 
-# %% ../../nbs/api/study/style_study.ipynb #f0b928af
+# %% ../../nbs/api/study/style_study.ipynb #713f7dad
 class _Design(StyleSchedule):
     domains: tuple[str, ...] | None
     by: Literal["record", "sentence"]
@@ -51,10 +51,6 @@ class _Design(StyleSchedule):
     words: Annotated[int, Field(ge=100)]
     fluency_model: Annotated[str, Field(min_length=1)]
     fluency_texts: Count
-
-
-class _Launch(Settings):
-    processes: Count
 
 
 _VECTORS = no_guarantee(
@@ -189,12 +185,12 @@ class StyleStudy:
         methods = {other: one for other, one in self._arms.items() if isinstance(one, Method)}
         return next((other for other, one in methods.items() if one.name == "reversal" and one.weight == 0), name)
 
-    def run(self, out: str | Path, *, processes: int = 1) -> Results:
-        """Do the stages that `out` does not hold yet. More than one process trains under torchrun."""
-        out, processes = Path(out).expanduser().resolve(), _Launch(processes=processes).processes
-        with led() as leader:
+    def run(self, out: str | Path, *, processes: Processes = 1) -> Results:
+        """Do the stages that `out` does not hold yet. `processes` is as in `Study.run`."""
+        out, launch = Path(out).expanduser().resolve(), Launch(processes=processes)
+        with led(launch.processes == "torchrun") as leader:
             if leader:
-                self._run(out, processes, Log())
+                self._run(out, launch.count, Log())
         return load_results(out)
 
     def _run(self, out: Path, processes: int, log: Log) -> None:

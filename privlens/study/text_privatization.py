@@ -16,7 +16,7 @@ from .parameters import Parameters, Several, Spec
 if TYPE_CHECKING:
     from privlens.study.study import Study
 
-# %% ../../nbs/api/study/text_privatization.ipynb #7dd4d166
+# %% ../../nbs/api/study/text_privatization.ipynb #7160a50c
 _USUAL: dict[str, Any] = {"model": "google/bert_uncased_L-2_H-128_A-2", "keep": [0.5, 0.3, 0.1], "from_scratch": False}
 _USUAL |= {"steps": 150, "batch_size": 16, "chunk_words": 64, "sentences": 1000, "held_out": 0.15}
 PAPER: dict[str, Any] = {"model": "google-bert/bert-base-uncased", "from_scratch": True, "next_sentence": True}
@@ -113,7 +113,7 @@ class TextPrivatization(Parameters):
         check_folder(Path(self.out).expanduser(), "study")
         lenses = build_lenses(self.measures, sentences=self._get("sentences"), matrix=True)
         reading = self.model_dump(include={"text", "user", "record", "encoding", "quoted"})
-        corpus = sample_corpus() if self.corpus is None else load_corpus(self.corpus, **reading)
+        corpus = sample_corpus() if self.corpus is None else load_corpus(self.corpus, **reading, on_disk=True)
         sizes = ("steps", "epochs", "batch_size", "micro_batch_size", "chunk_words", "eval_every", "learning_rate")
         passed = {name: self._get(name) for name in (*sizes, "model", "from_scratch", "held_out", "seed", "seeds")}
         task = "masked-lm+next-sentence" if self._get("next_sentence") else "masked-lm"

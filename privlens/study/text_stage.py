@@ -29,9 +29,10 @@ from .task import training_shards
 from ..training.examples import TrainingText
 from ..training.objectives import Objective
 
-# %% ../../nbs/api/study/text_stage.ipynb #f230dc2a
+# %% ../../nbs/api/study/text_stage.ipynb #64419f00
 PUBLIC_SENTENCE = "Four score and seven years ago our fathers brought forth on this continent a new nation."
 SHARD_CHARACTERS = 2**21
+_MARKER = "text.unfinished"  # holds the key of the stage that wrote every shard now in the arm's folder
 
 
 def shard_files(folder: Path) -> list[Path]:
@@ -59,7 +60,7 @@ def write_clean(stage: Stage, train: Corpus, dev: Corpus, task: Objective) -> No
     next(training_shards(sample, task, math.inf)).save(stage.folder / "dev.json")
     stage.finish()
 
-# %% ../../nbs/api/study/text_stage.ipynb #f6a4321f
+# %% ../../nbs/api/study/text_stage.ipynb #a6b4b78b
 def _protect(arm: Arm, out: Path) -> None:
     """Do this worker's share of the shards that are missing."""
     files, peers = shard_files(out / "text"), world()
@@ -85,7 +86,7 @@ def protect_in_worker(out: str, name: str, steps: Sequence[Mapping[str, Any]], c
 
 
 def _by_shard(arm: Arm, out: Path, key: str, processes: int) -> None:
-    folder, marker = out / "arms" / arm.name / "text", out / "arms" / arm.name / "text.unfinished"
+    folder, marker = out / "arms" / arm.name / "text", out / "arms" / arm.name / _MARKER
     if read_json(marker) != key:
         remove(folder)
         write_json(marker, key)
@@ -98,7 +99,6 @@ def _by_shard(arm: Arm, out: Path, key: str, processes: int) -> None:
         _protect(arm, out)
     if len(shard_files(folder)) < count:
         raise stopped(f"while the text of {arm.name} was being protected")
-    remove(marker)
 
 
 def write_protected(arm: Arm, train: Corpus, task: Objective, out: Path, processes: int, log: Log) -> None:
@@ -112,6 +112,7 @@ def write_protected(arm: Arm, train: Corpus, task: Objective, out: Path, process
     if all(step._distribution() for step in arm.rewrites):
         _by_shard(arm, out, stage.key, processes)
     else:
+        remove(folder / _MARKER)
         with atomic(folder / "text") as draft:
             draft.mkdir()
             arm.apply(next(training_shards(train, task, math.inf))).save(draft / "000000.json")
@@ -122,3 +123,4 @@ def write_protected(arm: Arm, train: Corpus, task: Objective, out: Path, process
     example = " ".join(arm.apply(TrainingText([split_words(PUBLIC_SENTENCE)])).words[0]) if safe else None
     write_json(folder / "example.json", {"after": example, "kept": kept})
     stage.finish()
+    remove(folder / _MARKER)

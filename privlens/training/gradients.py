@@ -30,7 +30,7 @@ class GradientRule(Settings):
         """A function that takes a step's whole batch, sets the gradients, and returns the loss."""
         raise NotImplementedError
 
-# %% ../../nbs/api/training/gradients.ipynb #6f6839c3
+# %% ../../nbs/api/training/gradients.ipynb #6aa5392e
 def _penalized(
     model: Any,
     loss_of: Callable[[list[int]], Tensor],
@@ -68,6 +68,7 @@ class MeanGradient(GradientRule):
     """The gradient of the mean loss, scaled down to `max_norm` for stability. This gives no privacy."""
 
     max_norm: Positive = 1.0
+    half_precision: bool = True
 
     def bind(self, model: Any, objective: Objective, penalty: Penalty | None = None) -> Callable[[Batch], float]:
         """The workers take the items in turn, in order of length. The loss that it returns is without the penalty."""
@@ -85,7 +86,7 @@ class MeanGradient(GradientRule):
             ]
 
             def loss_of(rows: list[int]) -> Tensor:
-                with half_precision(objective.half_precision):
+                with half_precision(self.half_precision and objective.half_precision):
                     return objective.losses(model, [batch[i] for i in rows]).sum() / labels
 
             plain = ((loss_of(rows), 0) for rows in parts)

@@ -16,7 +16,7 @@ from ..study.results import Results
 from .sheet import Sheet
 from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
-# %% ../../nbs/api/views/leaks.ipynb #67b6f880
+# %% ../../nbs/api/views/leaks.ipynb #e296f73a
 def by_repetitions(results: Results, measure: str) -> Sheet:
     """Exposure or the tab attack's success against how often a canary was inserted."""
     table, sheet = results.table[results.table.measure.str.match(rf"{measure}\.x\d")], panels([""], 1, 380)
@@ -52,7 +52,7 @@ def side_by_side(results: Results, titles: Mapping[str, str]) -> Sheet:
         if found.floor.notna().any():
             sheet.rule(panel, "x", found.floor.mean())
         mode = "nonnegative" if measure.startswith("tab") else "normal"
-        sheet.axis("x", plain(titles[measure]), panel, rangemode=mode).axis(
+        sheet.axis("x", plain(titles[measure]), panel, rangemode=mode, exponentformat="none").axis(
             "y", None, panel, showticklabels=panel % columns == 0
         )
     names = [plain(arm) for arm in arms]

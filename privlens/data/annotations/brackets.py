@@ -14,8 +14,8 @@ from pathlib import Path
 
 from .sentence import Annotated, Line, Span, Target, check_length, fault, unescaped
 
-# %% ../../../nbs/api/data/annotations/brackets.ipynb #4ef4814b
-DEEPEST = 10_000
+# %% ../../../nbs/api/data/annotations/brackets.ipynb #e1b92608
+DEEPEST = 100_000
 
 
 def add_constituents(sentence: Annotated, nodes: Iterable[tuple[str, Span]]) -> None:
