@@ -89,5 +89,5 @@ def memory(folder, sizes=(200_000, 2_000_000, 20_000_000)):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         training(SMALL, 60, Path(temporary))
-        training("google-bert/bert-base-uncased", 10, Path(temporary))
+        training("google-bert/bert-base-uncased", 8, Path(temporary))
         memory(Path(temporary))

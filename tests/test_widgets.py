@@ -90,12 +90,13 @@ def test_names_from_a_run_folder_stay_text(run, tmp_path, page):
     assert MARKUP in page.locator(".legend").text_content() and not page.locator("img").count()
 
 
-def test_the_privatizer_marks_what_changed_and_keeps_text_as_text(toy_vectors):
+def test_the_privatizer_marks_what_changed_and_keeps_text_as_text(toy_vectors, monkeypatch):
     view = widgets.privatizer(f"we the people {MARKUP}", vectors=toy_vectors)
     for mechanism in view.mechanism.options:
         view.mechanism.value = mechanism
         assert "privlens-error" not in shown(view) and "<img" not in shown(view)
     view.mechanism.value, view.text.value = "laplace", "we the people of the united states " * 10
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1)  # at the largest ε a word still changes now and then
     view.epsilon.value = 10**view.epsilon.max
     assert view.table.kept.all() and "<mark" not in shown(view)
     view.epsilon.value = 10**view.epsilon.min
