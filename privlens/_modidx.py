@@ -685,6 +685,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'privlens/lenses/subject.py'),
                                          'privlens.lenses.subject.Subject.word_vectors': ( 'api/lenses/subject.html#subject.word_vectors',
                                                                                            'privlens/lenses/subject.py'),
+                                         'privlens.lenses.subject.check_layers': ( 'api/lenses/subject.html#check_layers',
+                                                                                   'privlens/lenses/subject.py'),
                                          'privlens.lenses.subject.matching_layer': ( 'api/lenses/subject.html#matching_layer',
                                                                                      'privlens/lenses/subject.py')},
             'privlens.lenses.surface': { 'privlens.lenses.surface.Content': ( 'api/lenses/surface.html#content',

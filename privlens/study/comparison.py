@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RANDOM_ENCODER', 'Options', 'compare', 'measure_models']
 
-# %% ../../nbs/api/study/comparison.ipynb #60623af7
+# %% ../../nbs/api/study/comparison.ipynb #0c49d01f
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from ..data.corpus import load_corpus
 from ..data.sample import sample_corpus
 from ..lenses.lens import Lens, build_lenses
 from ..lenses.material import Material, whole_material
-from ..lenses.subject import Subject
+from ..lenses.subject import Subject, check_layers
 from ..models.loading import ModelSource, find_model, quiet, save_model
 from ..privacy.guarantee import no_guarantee
 from ..runtime.errors import PrivlensError
@@ -32,7 +32,7 @@ from .folder import check_folder, claimed
 from .measuring import Log, check_measurable, measure_all, publish
 from .results import Results
 
-# %% ../../nbs/api/study/comparison.ipynb #40e09d1f
+# %% ../../nbs/api/study/comparison.ipynb #37fb7273
 RANDOM_ENCODER = "random-encoder"
 _Held = tuple[Any, Any]  # a model in memory, and its tokenizer
 
@@ -143,10 +143,7 @@ def measure_models(
     check_arm_names(named, [RANDOM_ENCODER] * options.random_encoder)
     for name, model in named.items():
         depth = (model if isinstance(model, ModelSource) else model[0]).config.num_hidden_layers
-        if options.layers is not None and not any(-depth - 1 <= layer <= depth for layer in options.layers):
-            raise PrivlensError(
-                f"{name} has none of the layers {options.layers}. It has 0 to {depth}, and -1 is the last."
-            )
+        check_layers(name, depth, options.layers)
     if isinstance(first := next(iter(named.values())), ModelSource):
         check_measurable(Subject("", first, material, out), lenses)
     inputs = [

@@ -28,7 +28,7 @@ from ..runtime.progress import progress
 from ..runtime.watching import should_stop, stop_file, stopping_on_sigterm
 from .measuring import Log, lens_stage, measure_one
 
-# %% ../../nbs/api/study/spreading.ipynb #bb683244
+# %% ../../nbs/api/study/spreading.ipynb #a6095be9
 _SPREAD = {
     f"privlens.lenses.{name}" for name in ("perplexity", "similarity", "attention", "surface", "edge", "structural")
 }
@@ -63,13 +63,13 @@ def _read_material(path: Path) -> Material:
 
 
 @stopping_on_sigterm()
-def measure_in_worker(out: str, work: Sequence[Mapping[str, Any]]) -> None:
+def measure_in_worker(out: str, work: Sequence[Mapping[str, Any]], layers: Sequence[int] | None) -> None:
     """What each worker does. An item of `work` has a model, its reference, and the lenses that are due."""
     folder, peers = Path(out), world()
     material, own = _read_material(folder / "material.json"), work[peers.rank :: peers.size]
 
     def subject_of(name: str, source: str, place: str, reference: Subject | None = None) -> Subject:
-        return Subject(name, ModelSource(source, Path(place)), material, folder / "cache", reference)
+        return Subject(name, ModelSource(source, Path(place)), material, folder / "cache", reference, layers)
 
     with progress("Measuring in the workers", sum(len(item["lenses"]) for item in own), " lenses") as bar:
         for item in own:
@@ -106,5 +106,6 @@ def spread_lenses(subjects: Sequence[Subject], lenses: Sequence[Lens], out: Path
         for stage in stages:
             log.needs(stage)
         _write_material(material, out / "material.json")
-        launch(f"{__name__}:measure_in_worker", {"out": str(out), "work": work}, min(processes, len(work)))
+        job = {"out": str(out), "work": work, "layers": subjects[0].chosen_layers}
+        launch(f"{__name__}:measure_in_worker", job, min(processes, len(work)))
         remove(out / "material.json")

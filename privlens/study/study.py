@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/study.ipynb #34204769
+# %% ../../nbs/api/study/study.ipynb #a669bc0e
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -24,7 +24,7 @@ from ..data.splits import Splits, split_corpus, with_known
 from ..data.writing import write_csv
 from ..lenses.lens import Lens, Row, build_lenses
 from ..lenses.material import make_material
-from ..lenses.subject import Subject
+from ..lenses.subject import Subject, check_layers
 from ..models.loading import ModelSource, find_model
 from ..privacy.guarantee import Guarantee
 from ..runtime.errors import PrivlensError, each_warning_once
@@ -49,16 +49,17 @@ from .training_stage import train_all
 from ..training.classification import Classification
 from ..training.objectives import build_objective
 
-# %% ../../nbs/api/study/study.ipynb #ac7e53ed
+# %% ../../nbs/api/study/study.ipynb #608d2c1a
 class _Design(Schedule):
     model: Annotated[str, Field(min_length=1)]
     seed: Seed
     seeds: Count
     held_out: Share
+    layers: Sequence[int] | None
     controls: tuple[Literal["baseline", "reseeded"], ...]
     show_text: bool
 
-# %% ../../nbs/api/study/study.ipynb #20e4befd
+# %% ../../nbs/api/study/study.ipynb #1d28c6e1
 def _canaries(given: object, lenses: Sequence[Lens], seed: int) -> Canaries | None:
     """The one set of canaries that is planted and audited."""
     audits = [lens for lens in lenses if isinstance(lens, CanaryAudit)]
@@ -86,7 +87,7 @@ class Study:
     `eval_every` (which also sets the checkpoints) to an eighth of the steps but at least 20, and `dropout` to the
     model's own. `freeze` is the last layer not to train, where 0 is the embeddings, and `lora` the rank of adapters.
     With `show_text`, the report's example is a sentence of the corpus instead of a public one, and subgroups have their
-    names. `annotations` are for the probes, as in `compare`. `canaries` are planted in every arm, by default if a
+    names. `annotations` and `layers` are as in `compare`. `canaries` are planted in every arm, by default if a
     measure needs them. `from_scratch` takes only the shape and the tokenizer of `model`, and draws the weights from
     each arm's seed. `seeds` trains every arm so many times.
     """
@@ -102,6 +103,7 @@ class Study:
         measures: Sequence[Any] | None = None,
         evaluation: Any = None,
         annotations: Any = None,
+        layers: Sequence[int] | None = None,
         canaries: Canaries | Mapping[str, Any] | None = None,
         steps: int | None = None,
         epochs: float | None = None,
@@ -159,6 +161,7 @@ class Study:
         )
         check_head(self._source, objective)
         self._material = make_material(self._corpus.name, splits, self._annotations)
+        check_layers(self._source.name, self._source.config.num_hidden_layers, design.layers)
         check_measurable(Subject("", self._source, self._material, Path(), head=objective.head), self._lenses)
         for step in every_step:
             if isinstance(step, Regularized):
@@ -219,24 +222,21 @@ class Study:
         train_all(jobs, plan.models, out, processes, log)
 
     def _measure(self, out: Path, processes: int, log: Log) -> list[Row]:
-        shared, subjects, pupils = (self._material, out / "cache"), dict[str, Subject](), []
-        reference = (
-            None if "baseline" in self._design.controls else Subject("the starting model", self._source, *shared)
-        )
+        subject = partial(Subject, material=self._material, cache=out / "cache", chosen_layers=self._design.layers)
+        has_baseline, subjects, pupils = "baseline" in self._design.controls, dict[str, Subject](), []
+        reference = None if has_baseline else subject("the starting model", self._source)
         pretrained = self._source.language_head and not self._design.from_scratch
-        start = Subject("the starting model", self._source, *shared) if pretrained else None
-        controls: dict[
-            int, Subject
-        ] = {}  # by seed: an arm is compared with the one that differs in the protection alone
+        start = subject("the starting model", self._source) if pretrained else None
+        controls = dict[int, Subject]()  # by seed: an arm is compared with the one that differs in the protection alone
         for arm in self._plan.arms:
             name, job = arm.name, self._plan.finals[arm.name]
             source = ModelSource(name, out / job.place / "model")
-            subjects[job.place] = Subject(name, source, *shared, controls.get(arm.seed, reference), start=start)
-            if is_control(name) and "baseline" in self._design.controls:
+            subjects[job.place] = subject(name, source, reference=controls.get(arm.seed, reference), start=start)
+            if is_control(name) and has_baseline:
                 reference, controls[arm.seed] = reference or subjects[job.place], subjects[job.place]
             if teacher := subjects.get(job.phase.teacher or job.phase.start):
-                pupils.append(Subject(name, source, *shared, teacher))
-        every = [*subjects.values(), *(Subject(name, one, *shared, reference) for name, one in self._trained.items())]
+                pupils.append(subject(name, source, reference=teacher))
+        every = [*subjects.values(), *(subject(name, one, reference=reference) for name, one in self._trained.items())]
         for name in self._trained:
             log.tell(f"{name} was trained elsewhere, perhaps on the text that is held out here.")
         spread_lenses(every, self._lenses, out, processes, log)
