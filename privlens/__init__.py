@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import widgets as widgets
+    from .audits.audit import Audit as Audit
     from .audits.canaries import Canaries as Canaries
     from .data.corpus import Corpus as Corpus, load_corpus as load_corpus
     from .data.sample import sample_corpus as sample_corpus
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Adversarial": "study.regularized",
+    "Audit": "audits.audit",
     "Canaries": "audits.canaries",
     "Corpus": "data.corpus",
     "DPSGD": "study.private",

@@ -115,6 +115,11 @@ def test_a_preset_plans_the_papers_steps_and_noise_on_sst2(data, toy_model):
 
 
 SMALL = {
+    "frontier": (
+        "-p keep None -p compression None -p stacks dp-record-8+student -p steps 3 -p seeds 1 -p sentences 20 "
+        "-p measures perplexity,membership -p processes 1",
+        ["reseeded", "dp-record-8", "teacher", "dp-record-8+student"],
+    ),
     "private_finetuning": (
         "-p label kind -p epsilon 4 -p batch_size 64 -p controls baseline -p processes 1",
         ["epsilon-4"],

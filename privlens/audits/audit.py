@@ -23,9 +23,13 @@ from ..runtime.randomness import seeded
 from ..runtime.settings import Count
 from ..training.classification import Classification
 
-# %% ../../nbs/api/audits/audit.ipynb #4bdecde0
+# %% ../../nbs/api/audits/audit.ipynb #e703a010
 class Audit(Lens):
-    """Subclass it as you would `Lens`. `subject.material.splits` has the records, without canaries."""
+    """Subclass it as you would `Lens`, with values that are higher where more leaks.
+
+    `subject.material.splits` has the records, without canaries. With `needs_known`, its `known` are records like those
+    of `train`, by the same users, that were not trained on.
+    """
 
     uses_reference: ClassVar[bool] = False
     needs_known: ClassVar[bool] = False
@@ -34,6 +38,11 @@ class Audit(Lens):
         """The records of every part, and the model that training started from."""
         parts = [part.digest if part else None for part in vars(subject.material.splits).values()]
         return [parts, subject.material.name, subject.start and subject.start.source.digest]
+
+    def losses(self, subject: Subject, corpus: Corpus, records: int = 500, words: int = 32) -> Array:
+        """The mean loss of each of up to so many `records`: on its first `words`, or for a classifier on its label."""
+        found = score_records(subject, sample(corpus, records), words, Classification())
+        return np.array([one.losses.mean() for one in found if len(one.losses)])
 
 
 class RecordAudit(Audit):

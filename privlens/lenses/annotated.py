@@ -18,7 +18,7 @@ from .subject import Subject
 from ..runtime.errors import unknown
 from ..runtime.settings import Count
 
-# %% ../../nbs/api/lenses/annotated.ipynb #44a35672
+# %% ../../nbs/api/lenses/annotated.ipynb #f1aa5633
 Parts = Sequence[Sequence[Annotated]]
 
 
@@ -32,6 +32,7 @@ class AnnotatedProbe(Lens):
 
     uses_reference: ClassVar[bool] = False
     train_sentences: Count = 4000
+    test_sentences: Count = 3000
     dataset: str | None = None
 
     def _tasks(self, source: Source) -> list[str]:
@@ -39,7 +40,7 @@ class AnnotatedProbe(Lens):
 
     def _sample(self, source: Source) -> Parts:
         train, dev, test = source.parts
-        return [train[: self.train_sentences], dev[: max(200, self.train_sentences // 8)], test[:3000]]
+        return [train[: self.train_sentences], dev[: max(200, self.train_sentences // 8)], test[: self.test_sentences]]
 
     def _probe(self, subject: Subject, task: str, parts: Parts) -> Iterator[Row]:
         raise NotImplementedError

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Unit', 'Entry', 'Ledger']
 
-# %% ../../nbs/api/privacy/ledger.ipynb #4af1e2eb
+# %% ../../nbs/api/privacy/ledger.ipynb #52b729e2
 import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -14,9 +14,9 @@ from pydantic import Field
 
 from .accounting import Steps
 from ..runtime.errors import PrivlensError
-from ..runtime.settings import Count, Settings
+from ..runtime.settings import Count, NotNegative, Settings
 
-# %% ../../nbs/api/privacy/ledger.ipynb #b73dca6d
+# %% ../../nbs/api/privacy/ledger.ipynb #e587f386
 FORMAT = 1
 Unit = Literal["record", "user"]
 
@@ -27,7 +27,7 @@ class Entry(Settings):
     stage: str
     unit: Unit
     unit_is: str = "row"  # what a record is, or the column that says who a user is
-    noise_multiplier: Annotated[float, Field(ge=0)]
+    noise_multiplier: NotNegative
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     steps: Count
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Split', 'P', 'make_step', 'Arm', 'Trained', 'check_arm_names', 'make_arms']
 
-# %% ../../nbs/api/study/arms.ipynb #cc571b9d
+# %% ../../nbs/api/study/arms.ipynb #5e26624b
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,15 +26,17 @@ from .privatized import PrivatizedWords
 from .protections import Protection
 from .regularized import Regularized
 from .rewritten import Rewritten, rewritten
+from .seeds import seed_suffix
 from ..style.rewriter import Rewriter
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/arms.ipynb #64310233
+# %% ../../nbs/api/study/arms.ipynb #9053ccd8
 _PROTECTIONS = {
     "dp-sgd": "privlens.study.private:DPSGD",
     "adversarial": "privlens.study.regularized:Adversarial",
     "triplet": "privlens.study.regularized:Triplet",
     "rewriter": "privlens.study.rewritten:Rewritten",
+    "style-pooling": "privlens.study.pooled:Pooled",
     "student": "privlens.study.compressed:Student",
     "pruning": "privlens.study.compressed:Pruning",
 }
@@ -176,7 +178,7 @@ class Arm:
             claim = built_on(claim, source.folder, role)
         return claim
 
-# %% ../../nbs/api/study/arms.ipynb #b69f72a8
+# %% ../../nbs/api/study/arms.ipynb #efc3777b
 class Trained(Settings):
     """An arm that is not trained but only measured: the existing `model`, by hub name or folder."""
 
@@ -208,6 +210,8 @@ def make_arms(specs: Mapping[str, Any], controls: Sequence[str], model: str, see
     if not isinstance(specs, Mapping):
         raise PrivlensError("Give arms as a dict from each arm's name to its protection.")
     check_arm_names(specs, ["baseline", "reseeded"])
+    for name in filter(seed_suffix, specs):
+        raise PrivlensError(f"A name such as {name!r} is kept for the arms that `seeds` adds. Choose another.")
     arms = [Arm(name, [], seed + (name == "reseeded")) for name in ("baseline", "reseeded") if name in controls]
     for name, spec in ((name, spec) for name, spec in specs.items() if not isinstance(spec, Trained)):
         arms.append(

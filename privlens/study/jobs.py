@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Schedule', 'Job', 'Planner']
 
-# %% ../../nbs/api/study/jobs.ipynb #4b68de4b
+# %% ../../nbs/api/study/jobs.ipynb #29b4c190
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -30,6 +30,7 @@ from ..runtime.settings import Count, Positive, Seed, Settings
 from .arms import Arm, Split
 from .compressed import Compression, Pruning, Student
 from .private import DPSGD, Calibrated
+from .seeds import seed_suffix
 from .task import check_head
 from ..training.classification import Classification
 from ..training.gradients import MeanGradient, build_gradient_rule
@@ -40,7 +41,7 @@ from ..training.regularizers import build_regularizer
 from ..training.sampling import build_sampler
 from ..training.trial import check_independent
 
-# %% ../../nbs/api/study/jobs.ipynb #ab9e235d
+# %% ../../nbs/api/study/jobs.ipynb #cc8f69ce
 class Schedule(Settings):
     """The training settings that a study's arms share."""
 
@@ -55,6 +56,7 @@ class Schedule(Settings):
     freeze: Seed | None
     lora: Count | None
     from_scratch: bool
+    whole_records: bool
 
 
 class Job(Settings):
@@ -70,7 +72,7 @@ class Job(Settings):
     earlier: Ledger  # what was spent outside this run
     planned: Ledger  # everything that will be behind its weights
 
-# %% ../../nbs/api/study/jobs.ipynb #da2b2711
+# %% ../../nbs/api/study/jobs.ipynb #31aef60c
 _ROLES = {"model": "the starting model", "student": "the student's starting model", "teacher": "the teacher"}
 
 
@@ -100,11 +102,10 @@ class Planner:
 
     def plan(self, arms: Sequence[Arm]) -> None:
         """Add these arms, each after its teacher."""
-        taken = {arm.name.casefold() for arm in arms}
-        self._teachers = (name for n in count(1) if (name := "teacher" + f"-{n}" * (n > 1)) not in taken)
+        self._taken = {arm.name.casefold() for arm in arms}
         # DP-SGD draws whole records, so the arms beside it do too.
-        self._any_private = any(arm.private for arm in arms)
-        self._whole_records = self.task.whole_records or self._any_private
+        self._beside_private = self.schedule.whole_records or any(arm.private for arm in arms)
+        self._whole_records = self.task.whole_records or self._beside_private
         for arm in arms:
             self._plan(arm)
 
@@ -170,9 +171,7 @@ class Planner:
             )
         specs |= private.parts(phase.name) if private else {}
         rule = build_gradient_rule(specs.get("gradient_rule", MeanGradient()))
-        if (
-            isinstance(rule, MeanGradient) and self._any_private
-        ):  # DP-SGD keeps to float32, so the arms beside it do too
+        if isinstance(rule, MeanGradient) and self._beside_private:  # DP-SGD keeps to float32, so these do too
             rule = rule.model_copy(update={"half_precision": False})
         parts: dict[str, Any] = {
             "objective": build_objective(specs.get("objective", self.task)),
@@ -304,7 +303,9 @@ class Planner:
             same_text = not arm.rewrites and not any(one.rewrites for one in self.arms if one.name == other.text)
             if same_text and other.model_dump(exclude={"place", "text"}) == job.model_dump(exclude={"place", "text"}):
                 return other
-        self.arms.append(replace(arm, name=next(self._teachers)))
+        names = ("teacher" + f"-{n}" * (n > 1) + seed_suffix(arm.name) for n in count(1))
+        self._taken.add(name := next(name for name in names if name not in self._taken))
+        self.arms.append(replace(arm, name=name))
         return job.model_copy(update={"place": f"arms/{self.arms[-1].name}"})
 
     def steps(self, arm: Arm) -> int:

@@ -5,29 +5,34 @@
 # %% auto #0
 __all__ = ['summarize_leaks']
 
-# %% ../../nbs/api/study/leaks.ipynb #4fda3d23
+# %% ../../nbs/api/study/leaks.ipynb #5b90306d
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
 from .matching import leak_curves, matched
+from .seeds import without_later_seeds
+from .titles import MEMBERSHIP_SCORES
 
-# %% ../../nbs/api/study/leaks.ipynb #61a82c08
+# %% ../../nbs/api/study/leaks.ipynb #4ff2f1a0
 def _each(rows: pd.DataFrame, form: str) -> str:
     return ", ".join(f"{value:{form}} for {arm}" for arm, value in zip(rows.arm, rows.value, strict=True))
 
 
-def _audited(rows: pd.DataFrame) -> list[str]:
-    broken = [
+def _contradicted(rows: pd.DataFrame) -> list[str]:
+    return [
         f"The audit contradicts the guarantee of {row['arm']}: its ε is at least {row['value']:.2f}, and "
         f"the guarantee implies {row['claimed']:.2f} at the audit's δ. Do not rely on it. A sound arm fails this way "
         "in at most 5% of runs, so a second failure with other canaries points to a fault."
         for row in rows.to_dict("records")
         if row["value"] > row["claimed"]
     ]
+
+
+def _audited(rows: pd.DataFrame) -> list[str]:
     bounds = f"With 95% confidence for each arm, ε is at least {_each(rows, '.2f')}."
-    return [*broken, f"{bounds} This audit can show {rows.ceiling.max():.2f} at most, and a low figure proves nothing."]
+    return [f"{bounds} This audit can show {rows.ceiling.max():.2f} at most, and a low figure proves nothing."]
 
 
 def _at_equal_perplexity(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
@@ -67,9 +72,9 @@ def _attack(rows: pd.DataFrame, what: str, score: str, names: Mapping[str, str])
 
 
 def _attacks(table: pd.DataFrame) -> list[str]:
-    sentences, scores = [], {"loss": "loss", "reference": "loss against the start", "zlib": "zlib", "min_k": "Min-K%"}
+    sentences = []
     for prefix, unit in (("membership", "record"), ("membership.user", "user")):
-        names = {f"{prefix}.{score}.auc": f" (by {title})" for score, title in scores.items()}
+        names = {f"{prefix}.{score}.auc": f" (by {title})" for score, title in MEMBERSHIP_SCORES.items()}
         sentences += _attack(_strongest(table, "|".join(names)), f"Whether a {unit} was trained on", "AUC", names)
     for name, what in (("author", "Who wrote a record"), ("attribute", "A record's attribute")):
         names = {f"{name}.accuracy.mean": " (from the mean state)"}
@@ -88,15 +93,16 @@ def _short_training(arms: Mapping[str, Any]) -> list[str]:
 
 
 def summarize_leaks(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
-    """A sentence or two for each audit in the table."""
+    """A sentence or two for each audit in the table, from the first seed. A broken claim is named at any seed."""
+    whole, table = table, table[table.arm.isin(first := without_later_seeds(arms))]
     sentences, of = [], {str(measure): rows for measure, rows in table.groupby("measure")}
     if (rows := of.get("exposure")) is not None:
         sentences.append(
             f"Canaries repeated {rows.repetitions.iloc[0]:.0f} times have an exposure of {_each(rows, '.1f')}. Those "
             f"never inserted have {rows.floor.mean():.1f}, and the most is {rows.ceiling.max():.1f} bits."
         )
-        sentences += _short_training(arms)
-        sentences += _at_equal_perplexity(table, arms) if "perplexity" in of else []
+        sentences += _short_training({name: arms[name] for name in first})
+        sentences += _at_equal_perplexity(whole, arms) if "perplexity" in of else []
     if (rows := of.get("tab")) is not None:
         hit = rows[rows.value > 0]
         rest = "" if len(hit) == len(rows) else ", and none for the others" if len(hit) else "none"
@@ -104,7 +110,7 @@ def summarize_leaks(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
     if (rows := of.get("tab.real")) is not None and len(hit := rows[rows.value > 0]):
         sentences.append(f"Of the authors' least likely real sentences, it rebuilds {_each(hit, '.0%')}.")
     if (rows := of.get("audited_epsilon")) is not None:
-        sentences += _audited(rows)
+        sentences += _contradicted(whole[whole.measure == "audited_epsilon"]) + _audited(rows)
     sentences += _attacks(table)
     if (rows := of.get("subgroup.gap")) is not None and len(
         rows := rows[(rows.arm != rows.reference) & (rows.arm != "reseeded")]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['leak_curves', 'matched']
 
-# %% ../../nbs/api/study/matching.ipynb #7244e73d
+# %% ../../nbs/api/study/matching.ipynb #63ddaa5d
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
@@ -14,16 +14,17 @@ import numpy as np
 import pandas as pd
 
 from ..runtime.errors import unknown
+from .seeds import pooled
 
-# %% ../../nbs/api/study/matching.ipynb #3b4bdbe7
+# %% ../../nbs/api/study/matching.ipynb #e5dc81ac
 def leak_curves(table: pd.DataFrame, arms: Mapping[str, Any], measure: str) -> dict[str, pd.DataFrame]:
     """For each protection, its arms' `perplexity` and the measure's `value`, `low` and `high`, by perplexity."""
     flat = table[table.layer.isna()].drop_duplicates(["arm", "measure"])
     for name in ("perplexity", measure):
         if name not in set(flat.measure):
             raise unknown("measure", name, flat.measure.unique())
-    points = flat[flat.measure == measure].set_index("arm")[["value", "low", "high"]]
-    points = points.join(flat[flat.measure == "perplexity"].set_index("arm").value.rename("perplexity"), how="inner")
+    points, perplexity = (pooled(flat[flat.measure == name], arms) for name in (measure, "perplexity"))
+    points = points[["value", "low", "high"]].join(perplexity.value.rename("perplexity"), how="inner")
     families: dict[str, list[str]] = {}
     for name in points.index:
         protection, batch = arms[name]["protection"], arms[name].get("training", {}).get("batch", "")

@@ -30,7 +30,7 @@ from ..runtime.watching import should_stop, stop_file, stopped
 from .folder import Stage, stage_key, write_run
 from .results import ARM_COLUMNS, COLUMNS, Results, load_results
 
-# %% ../../nbs/api/study/measuring.ipynb #47dbc5f9
+# %% ../../nbs/api/study/measuring.ipynb #ab8a74f5
 @dataclass
 class Log:
     """What a run tells its reader: the stages reused and done, and what was skipped or cut."""
@@ -87,6 +87,8 @@ def measure_one(subject: Subject, lens: Lens, folder: Path, log: Log, prefix: st
         write_text(folder / stage.outputs[0], json.dumps([_checked(lens, row) for row in lens.measure(subject)]))
         stage.finish()
     about = {"arm": subject.name, "reference": subject.reference.name, "dataset": subject.material.name}
+    if isinstance(lens, Audit) and not type(lens).__module__.startswith("privlens."):
+        about["leak"] = "yes"  # the built-in leaks are known by name
     return [about | row | {"measure": prefix + row["measure"]} for row in read_json(folder / stage.outputs[0])]
 
 

@@ -18,7 +18,7 @@ from ..runtime.plugins import has_source, identity
 from ..runtime.settings import Settings
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/protections.ipynb #0fa458ef
+# %% ../../nbs/api/study/protections.ipynb #e057977f
 class Protection(Settings):
     """Subclass it and define `rewrite`, `training` or both. Its settings are typed fields, as in a dataclass."""
 
@@ -51,6 +51,13 @@ class Protection(Settings):
 
     def _check(self, corpus: Corpus) -> None:
         """Refuse a corpus that would make the guarantee untrue."""
+
+    def _check_training(self, train: Corpus) -> None:
+        """Refuse training records that it could not work on."""
+
+    def _fitted(self, train: Corpus, folder: Path, processes: int, log: Any) -> "Protection":
+        """The step that rewrites the text: itself, unless it must first learn from `train`, in `folder`."""
+        return self
 
     def _fingerprint(self) -> Any:
         """JSON that changes whenever the result may; `None` if that cannot be told."""

@@ -17,13 +17,16 @@ from ..runtime.errors import PrivlensError, warn
 from .protections import Protection
 from ..training.regularizers import AdversarialLoss, Regularizer, TripletLoss
 
-# %% ../../nbs/api/study/regularized.ipynb #89460abb
+# %% ../../nbs/api/study/regularized.ipynb #1c7548a0
 class Regularized(Protection, Regularizer):
     """A regularizer as a step of an arm."""
 
     def training(self) -> Mapping[str, Any]:
         """It is its own part of the loop."""
         return {"regularizer": self}
+
+    def _check_training(self, train: Corpus) -> None:
+        self._check(train)
 
     def _check(self, corpus: Corpus) -> None:
         values = corpus.users if self.hide == "user" else corpus.attributes

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARM_COLUMNS', 'COLUMNS', 'describe_guarantee', 'Results', 'load_results']
 
-# %% ../../nbs/api/study/results.ipynb #6fc08570
+# %% ../../nbs/api/study/results.ipynb #1a50dea3
 import html
 import shutil
 from collections.abc import Mapping
@@ -21,9 +21,10 @@ from ..privacy.statement import write_statement
 from ..runtime.errors import PrivlensError, unknown, warn
 from ..runtime.files import atomic, digest_path, locked, read_json, write_json
 from ..runtime.plugins import resolve
-from . import findings, matching
+from . import findings, matching, pareto
 from .folder import read_run
 from .leaks import summarize_leaks
+from .seeds import without_later_seeds
 from .style_findings import summarize_style
 
 # %% ../../nbs/api/study/results.ipynb #a8a82365
@@ -66,12 +67,13 @@ def _read_csv(path: Path) -> pd.DataFrame:
         table[name] = table[name].str.replace(r"^ (?=[=+@-])", "", regex=True)  # the guard against formulas
     return table
 
-# %% ../../nbs/api/study/results.ipynb #125e5ee3
+# %% ../../nbs/api/study/results.ipynb #cd6edc37
 class Results:
     """A finished run. `table` has the final figures, `curves` the learning curves, `guarantees` each arm's claim."""
 
     def __init__(self, folder: Path, run: Mapping[str, Any]) -> None:
         self.folder, self._run = folder, run
+        self._whole = self  # a copy with fewer arms keeps this
         self.table = _read_csv(folder / "results.csv")
         self.curves = _read_csv(folder / "curves.csv") if run["kind"] != "comparison" else pd.DataFrame(columns=["arm"])
         self.guarantees = {name: Guarantee(**arm["guarantee"]) for name, arm in run["arms"].items()}
@@ -89,7 +91,23 @@ class Results:
             return summarize_style(self.table)
         if self._run["kind"] == "comparison":
             return findings.summarize_comparison(self.table) + summarize_leaks(self.table, self._run["arms"])
-        return findings.summarize(self.table, self._run["arms"]) + summarize_leaks(self.table, self._run["arms"])
+        arms = {name: self._run["arms"][name] for name in without_later_seeds(self.guarantees)}
+        first, advice = (
+            self.table[self.table.arm.isin(arms)],
+            pareto.summarize_frontier(self.table, self._run["arms"], self._limit),
+        )
+        return advice + findings.summarize(first, arms) + summarize_leaks(self.table, self._run["arms"])
+
+    @property
+    def _limit(self) -> float:
+        return float(self._run["settings"].get("limit", 0.2))
+
+    def frontier(self, leak: str | None = None, limit: float | None = None) -> pd.DataFrame:
+        """Each protection's cost and `leak` over all seeds, the Pareto front, and who leaks `least` within `limit`.
+
+        `leak` is a measure, by default the first that the report draws. `limit` is by default the study's.
+        """
+        return pareto.frontier(self.table, self._run["arms"], leak, self._limit if limit is None else limit)
 
     def matched(self, measure: str = "exposure", perplexity: float | None = None) -> pd.DataFrame:
         """Each pair of protections' `measure` at equal perplexity: the one given, or the middle of what both cover."""

@@ -32,8 +32,9 @@ from .folder import check_folder
 from .parameters import assignments
 from .results import Results, load_results
 
-# %% ../../nbs/api/study/running.ipynb #1666a81a
+# %% ../../nbs/api/study/running.ipynb #66a48d7c
 RECIPES = {
+    "frontier": "privlens.study.frontier:Frontier",
     "text_privatization": "privlens.study.text_privatization:TextPrivatization",
     "private_finetuning": "privlens.study.private_finetuning:PrivateFinetuning",
     "private_compression": "privlens.study.private_compression:PrivateCompression",

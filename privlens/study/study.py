@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/study.ipynb #a669bc0e
+# %% ../../nbs/api/study/study.ipynb #d1921889
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -31,7 +32,7 @@ from ..runtime.errors import PrivlensError, each_warning_once
 from ..runtime.files import read_json
 from ..runtime.nodes import Launch, Processes, led
 from ..runtime.plugins import spec_of
-from ..runtime.settings import Count, Seed, Share
+from ..runtime.settings import Count, NotNegative, Seed, Share
 from .arms import Split, Trained, check_arm_names, make_arms
 from .describing import describe_arm, describe_model
 from .estimate import estimate
@@ -40,7 +41,7 @@ from .folder import claimed, claimed_arm
 from .jobs import Job, Planner, Schedule
 from .measuring import Log, check_measurable, measure_all, publish
 from .private import DPSGD
-from .regularized import Regularized, Triplet
+from .regularized import Triplet
 from .results import Results, load_results
 from .spreading import spread_lenses
 from .task import check_head, usable, with_labels
@@ -49,17 +50,18 @@ from .training_stage import train_all
 from ..training.classification import Classification
 from ..training.objectives import build_objective
 
-# %% ../../nbs/api/study/study.ipynb #608d2c1a
+# %% ../../nbs/api/study/study.ipynb #ffb88e72
 class _Design(Schedule):
     model: Annotated[str, Field(min_length=1)]
     seed: Seed
     seeds: Count
     held_out: Share
     layers: Sequence[int] | None
+    limit: NotNegative
     controls: tuple[Literal["baseline", "reseeded"], ...]
     show_text: bool
 
-# %% ../../nbs/api/study/study.ipynb #1d28c6e1
+# %% ../../nbs/api/study/study.ipynb #c5b4eb7d
 def _canaries(given: object, lenses: Sequence[Lens], seed: int) -> Canaries | None:
     """The one set of canaries that is planted and audited."""
     audits = [lens for lens in lenses if isinstance(lens, CanaryAudit)]
@@ -89,7 +91,9 @@ class Study:
     With `show_text`, the report's example is a sentence of the corpus instead of a public one, and subgroups have their
     names. `annotations` and `layers` are as in `compare`. `canaries` are planted in every arm, by default if a
     measure needs them. `from_scratch` takes only the shape and the tokenizer of `model`, and draws the weights from
-    each arm's seed. `seeds` trains every arm so many times.
+    each arm's seed. `seeds` trains every arm so many times. `whole_records` trains as beside DP-SGD, in batches of
+    records and in float32, so that such an arm can be added later without retraining the others. `limit` is the share
+    of perplexity or accuracy that you would give up: the summary names the arms that leak least within it.
     """
 
     @each_warning_once()
@@ -116,10 +120,12 @@ class Study:
         freeze: int | None = None,
         lora: int | None = None,
         from_scratch: bool = False,
+        whole_records: bool = False,
         seed: int = 0,
         seeds: int = 1,
         held_out: float = 0.15,
         controls: Sequence[str] = ("baseline", "reseeded"),
+        limit: float = 0.2,
         show_text: bool = False,
     ) -> None:
         given: dict[str, Any] = locals() | {"model": os.fspath(model) if isinstance(model, os.PathLike) else model}
@@ -164,8 +170,7 @@ class Study:
         check_layers(self._source.name, self._source.config.num_hidden_layers, design.layers)
         check_measurable(Subject("", self._source, self._material, Path(), head=objective.head), self._lenses)
         for step in every_step:
-            if isinstance(step, Regularized):
-                step._check(splits.train)
+            step._check_training(splits.train)
             if isinstance(step, Triplet):
                 step._check_pairs(splits.train, design.batch_size)
             if isinstance(step, DPSGD) and isinstance(objective, Classification) and not objective.labels:
@@ -218,7 +223,8 @@ class Study:
     def _train(self, jobs: Mapping[str, Job], out: Path, processes: int, log: Log) -> None:
         plan, protected = self._plan, {job.text for job in jobs.values() if job.protected}
         for arm in (arm for arm in plan.arms if arm.name in protected):
-            write_protected(arm, plan.train, self._task, out, processes, log)
+            steps = [step._fitted(plan.train, out / "rewriters", processes, log) for step in arm.steps]
+            write_protected(replace(arm, steps=steps), plan.train, self._task, out, processes, log)
         train_all(jobs, plan.models, out, processes, log)
 
     def _measure(self, out: Path, processes: int, log: Log) -> list[Row]:

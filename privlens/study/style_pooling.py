@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['StylePooling']
 
-# %% ../../nbs/api/study/style_pooling.ipynb #1c8beef5
+# %% ../../nbs/api/study/style_pooling.ipynb #706bbd78
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..runtime.settings import Count, Positive, Seed, Share
+from ..runtime.settings import Count, NotNegative, Positive, Seed, Share
 from .parameters import Parameters, Several
 
 if TYPE_CHECKING:
     from privlens.study.style_study import StyleStudy
 
-# %% ../../nbs/api/study/style_pooling.ipynb #ae8a9c30
+# %% ../../nbs/api/study/style_pooling.ipynb #f71e4737
 class StylePooling(Parameters):
     """The recipe's parameters, which its notebook explains."""
 
@@ -31,12 +31,12 @@ class StylePooling(Parameters):
     encoding: str | None
     quoted: bool | None
     priors: Annotated[list[Literal["intersection", "average", "union"]], Several] | None
-    deboost: Annotated[list[Annotated[float, Field(ge=0)]], Several, Field(min_length=1)]
+    deboost: Annotated[list[NotNegative], Several, Field(min_length=1)]
     beta: Positive
     no_prior: bool
     baselines: Annotated[list[Literal["one", "a4nt", "patr", "reversal"]], Several] | None
     weight: Positive
-    copy_deboost: Annotated[list[Annotated[float, Field(ge=0)]], Several] | None
+    copy_deboost: Annotated[list[NotNegative], Several] | None
     keep: Annotated[list[Share], Several] | None
     steps: Count
     pretraining_steps: Count

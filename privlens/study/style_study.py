@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StyleStudy']
 
-# %% ../../nbs/api/study/style_study.ipynb #1fd690a1
+# %% ../../nbs/api/study/style_study.ipynb #82c8044d
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -30,15 +30,14 @@ from .folder import Stage, claimed, stage_key
 from .measuring import Log, publish
 from .results import Results, describe_guarantee, load_results
 from .style_arms import Rewrites, make_style_arms, trained_rewrites
-from .style_jobs import COPIER, StyleSchedule, plan_jobs, train_jobs
+from .style_jobs import COPIER, StyleSchedule, plan_jobs, train_jobs, write_style_text
 from .style_measures import MEASURES, Bench, Measure, check_fluency_model
-from ..style.classifier import Classifier
-from ..style.lexicon import make_lexicon, passages
-from ..style.material import Part, make_material
+from ..style.lexicon import make_lexicon
+from ..style.material import make_material
 from ..style.methods import Method
 from ..style.networks import Shape
 
-# %% ../../nbs/api/study/style_study.ipynb #713f7dad
+# %% ../../nbs/api/study/style_study.ipynb #e162410f
 class _Design(StyleSchedule):
     domains: tuple[str, ...] | None
     by: Literal["record", "sentence"]
@@ -128,21 +127,6 @@ class StyleStudy:
             f"  measures: {', '.join(self._design.measures)}"
         )
 
-    def _passages(self, part: Part) -> list[list[int]]:
-        texts = zip(part.domains.tolist(), part.labels.tolist(), part.words, strict=True)
-        return [[*about, *self._bench.lexicon.encode(one)] for *about, words in texts for one in passages(words)]
-
-    def _write_text(self, out: Path) -> None:
-        bench, material = self._bench, self._bench.material
-        text = {"lexicon": bench.lexicon.to_json(), "shape": bench.shape.model_dump(), "labels": len(material.labels)}
-        parts = {"train": self._passages(material.train), "dev": self._passages(material.dev.sample(20_000))}
-        (out / "shared").mkdir(exist_ok=True)
-        write_text(out / "shared" / "text.json", json.dumps(text | parts))
-        known = [bench.lexicon.known(words) for words in bench.train.words]  # it is saved with each rewriter
-        Classifier.fit(known, bench.train.domains, len(material.domains)).save(
-            out / "shared" / "classifier.safetensors"
-        )
-
     def _measure(self, name: str, out: Path, log: Log) -> tuple[list[Row], dict[str, Any]]:
         """An arm's rows, and its entry in `run.json`."""
         arm, bench, design, folder = self._arms[name], self._bench, self._design, out / "arms" / name
@@ -197,7 +181,7 @@ class StyleStudy:
         corpus, material, rows, arms = self._corpus, self._bench.material, list[Row](), dict[str, dict[str, Any]]()
         rewriters = (path for arm in self._arms.values() if isinstance(arm, Rewrites) for path in arm.inputs)
         with claimed(out, "style study", [*corpus.files, *rewriters], list(self._arms)):
-            self._write_text(out)
+            write_style_text(out, material, self._bench.train, self._bench.lexicon, self._bench.shape)
             train_jobs(self._jobs, out, processes, log)
             with progress("Measuring", len(self._arms), " arms") as bar:
                 for name in self._arms:

@@ -6,8 +6,10 @@
 __all__ = ['PUBLIC_SENTENCE', 'SHARD_CHARACTERS', 'shard_files', 'clean_stage', 'write_clean', 'protect_in_worker',
            'write_protected']
 
-# %% ../../nbs/api/study/text_stage.ipynb #06e56745
+# %% ../../nbs/api/study/text_stage.ipynb #acd24d55
+import ctypes
 import math
+import platform
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -60,7 +62,13 @@ def write_clean(stage: Stage, train: Corpus, dev: Corpus, task: Objective) -> No
     next(training_shards(sample, task, math.inf)).save(stage.folder / "dev.json")
     stage.finish()
 
-# %% ../../nbs/api/study/text_stage.ipynb #a6b4b78b
+# %% ../../nbs/api/study/text_stage.ipynb #614576a6
+def _release_memory() -> None:
+    """glibc keeps the large blocks that a search has freed, and they would add up from shard to shard."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _protect(arm: Arm, out: Path) -> None:
     """Do this worker's share of the shards that are missing."""
     files, peers = shard_files(out / "text"), world()
@@ -72,6 +80,7 @@ def _protect(arm: Arm, out: Path) -> None:
                 return
             if read_json(target := out / "arms" / arm.name / "text" / file.name) is None:
                 arm.apply(TrainingText.load(file)).save(target)
+                _release_memory()
             if bar is not None:
                 bar.advance(peers.size)
 

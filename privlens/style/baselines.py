@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['Adversary', 'balanced_loss', 'A4NT', 'PATR']
 
-# %% ../../nbs/api/style/baselines.ipynb #bfe20855
-from typing import Annotated
-
+# %% ../../nbs/api/style/baselines.ipynb #8bb1100f
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..runtime.settings import NotNegative
 from .learner import Learner
 from .lexicon import Lexicon
 from .networks import Encoder, Passages, Shape
@@ -40,9 +38,9 @@ def balanced_loss(belief: Tensor, domains: Tensor, lexicon: Lexicon) -> Tensor:
     sizes = belief.new_tensor(lexicon.counts.sum(1))
     return nn.functional.nll_loss(belief, domains, sizes.mean() / sizes, reduction="none")
 
-# %% ../../nbs/api/style/baselines.ipynb #f2992a2c
+# %% ../../nbs/api/style/baselines.ipynb #49cba175
 class _Contest(Rewriting):
-    weight: Annotated[float, Field(ge=0)] = 1
+    weight: NotNegative = 1
 
     def _play(self, learner: Learner, text: Passages, sample: Passages, domains: Tensor) -> tuple[Tensor, Tensor]:
         """The adversary's loss, and its belief about the sample for the rewriter to change."""
@@ -51,11 +49,11 @@ class _Contest(Rewriting):
         fixed = {name: weight.detach() for name, weight in learner.adversary.named_parameters()}
         return (real + rewritten) / 2, functional_call(learner.adversary, fixed, (sample,))
 
-# %% ../../nbs/api/style/baselines.ipynb #aa2ab9f4
+# %% ../../nbs/api/style/baselines.ipynb #303805a3
 class A4NT(_Contest):
     """Translate each of two domains into the other."""
 
-    beta: Annotated[float, Field(ge=0)] = 0.1
+    beta: NotNegative = 0.1
 
     def into(self, domains: Tensor, neutral: int) -> Tensor:
         """The other domain."""

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['METHODS', 'Method']
 
-# %% ../../nbs/api/style/methods.ipynb #92c21b74
-from typing import Annotated, Self
+# %% ../../nbs/api/style/methods.ipynb #3e98312d
+from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from ..runtime.errors import unknown
-from ..runtime.settings import Count, Seed, Settings
+from ..runtime.settings import Count, NotNegative, Seed, Settings
 from .baselines import A4NT, PATR
 from .learner import StyleObjective
 from .pooling import Pooling, Rewriting
 from .reversal import Reversal
 
-# %% ../../nbs/api/style/methods.ipynb #ce25086d
+# %% ../../nbs/api/style/methods.ipynb #3a175601
 METHODS: dict[str, type[StyleObjective]] = {
     **dict.fromkeys(["intersection", "average", "union", "one"], Pooling),
     "copy": Rewriting,
@@ -31,9 +31,9 @@ class Method(Settings):
     """A method with its settings. One that is not given has the method's default."""
 
     name: str
-    deboost: Annotated[float, Field(ge=0)] | None = None
-    beta: Annotated[float, Field(ge=0)] | None = None
-    weight: Annotated[float, Field(ge=0)] | None = None
+    deboost: NotNegative | None = None
+    beta: NotNegative | None = None
+    weight: NotNegative | None = None
     steps: Count | None = None
     seed: Seed | None = None
 

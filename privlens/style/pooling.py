@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['LanguageModelling', 'noised', 'rebuilding', 'Copying', 'Rewriting', 'Pooling']
 
-# %% ../../nbs/api/style/pooling.ipynb #57024453
+# %% ../../nbs/api/style/pooling.ipynb #087fa471
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Self
 
 import numpy as np
 import torch
-from pydantic import Field, model_validator
+from pydantic import model_validator
 from torch import Tensor
 
-from ..runtime.settings import Count
+from ..runtime.settings import Count, NotNegative
 from .learner import Learner, StyleObjective
 from .lexicon import Lexicon
 from .networks import Passages, Seq2Seq
@@ -58,11 +58,11 @@ class Copying(StyleObjective):
         neutral = torch.rand(len(domains), device=domains.device) < 0.5 * learner.training
         return rebuilding(learner.network, second, text, domains.masked_fill(neutral, learner.network.neutral))
 
-# %% ../../nbs/api/style/pooling.ipynb #12c3234a
+# %% ../../nbs/api/style/pooling.ipynb #580b7fb3
 class Rewriting(StyleObjective):
     """An objective that trains a rewriter, with `deboost` times each word's style score taken off its logit."""
 
-    deboost: Annotated[float, Field(ge=0)] = 0
+    deboost: NotNegative = 0
 
     def into(self, domains: Tensor, neutral: int) -> Tensor:
         """The style that passages of these domains are rewritten into."""
@@ -100,12 +100,12 @@ class Rewriting(StyleObjective):
         content, leak = float(sums[:, 0].sum() / sums[:, 1].sum().clamp(min=1)), after / max(before, 0.02)
         return content - leak, {"dev_content": content, "dev_leak": leak}
 
-# %% ../../nbs/api/style/pooling.ipynb #b9d56581
+# %% ../../nbs/api/style/pooling.ipynb #768b9912
 class Pooling(Rewriting):
     """The latent-style loss under one `prior`."""
 
     prior: Prior = "intersection"
-    beta: Annotated[float, Field(ge=0)] = 0.1
+    beta: NotNegative = 0.1
     denoising_steps: Count = 100_000
 
     @model_validator(mode="after")

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Representer', 'Reversal', 'represent']
 
-# %% ../../nbs/api/style/reversal.ipynb #d40da68f
+# %% ../../nbs/api/style/reversal.ipynb #60f1e41a
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from ..lenses.intervals import Array
+from ..runtime.settings import NotNegative
 from .baselines import balanced_loss
 from .classifier import Texts
 from .learner import Learner, StyleObjective
@@ -22,7 +22,7 @@ from .lexicon import Lexicon, passages
 from .networks import Encoder, Passages, Shape, padded
 from ..training.examples import Example
 
-# %% ../../nbs/api/style/reversal.ipynb #1a43a71f
+# %% ../../nbs/api/style/reversal.ipynb #10d59b60
 class Representer(nn.Module):
     """A vector for each passage, with a head for the task's `labels` and one for the domain."""
 
@@ -40,7 +40,7 @@ class Representer(nn.Module):
 class Reversal(StyleObjective):
     """An example's target is its label, or -1."""
 
-    weight: Annotated[float, Field(ge=0)] = 1
+    weight: NotNegative = 1
 
     def second(self, example: Example, lexicon: Lexicon, rng: np.random.Generator) -> Sequence[int]:
         """The label."""

@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['FORMAT', 'rewriting_guarantee', 'save_rewriter', 'is_rewriter', 'Rewriter']
 
-# %% ../../nbs/api/style/rewriter.ipynb #1df94e39
+# %% ../../nbs/api/style/rewriter.ipynb #acb4cfb3
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -23,7 +22,7 @@ from ..privacy.guarantee import Guarantee, no_guarantee
 from ..runtime.device import device
 from ..runtime.errors import PrivlensError, unknown, warn
 from ..runtime.files import atomic, digest, digest_path, read_json, write_json
-from ..runtime.settings import Settings
+from ..runtime.settings import NotNegative, Settings
 from .classifier import Classifier, Texts
 from .lexicon import Lexicon, lower_words, passages
 from .methods import Method
@@ -71,9 +70,9 @@ def is_rewriter(folder: Path) -> bool:
     config = read_json(folder / "config.json")
     return isinstance(config, dict) and config.get("model_type") == "privlens-rewriter"
 
-# %% ../../nbs/api/style/rewriter.ipynb #d955a74b
+# %% ../../nbs/api/style/rewriter.ipynb #132f841c
 class _Use(Settings):
-    deboost: Annotated[float, Field(ge=0)] | None
+    deboost: NotNegative | None
     into: str | None
 
 

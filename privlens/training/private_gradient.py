@@ -5,20 +5,19 @@
 # %% auto #0
 __all__ = ['PrivateGradient']
 
-# %% ../../nbs/api/training/private_gradient.ipynb #cd461040
+# %% ../../nbs/api/training/private_gradient.ipynb #71a7bed1
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from ..runtime.device import world
 from ..runtime.randomness import fill_normal, noise
-from ..runtime.settings import Count, Positive, Seed
+from ..runtime.settings import Count, NotNegative, Positive, Seed
 from .batches import Batch, most_rows, passes
 from .clipping import add_one_clipped
 from .gradients import GradientRule
@@ -46,11 +45,11 @@ def _draw_noise(gradient: Tensor, deviation: float, noise_seed: int | None, step
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(fill, range(len(blocks)), blocks))
 
-# %% ../../nbs/api/training/private_gradient.ipynb #cdc01784
+# %% ../../nbs/api/training/private_gradient.ipynb #f213b0cc
 class PrivateGradient(GradientRule):
     """The noisy sum of clipped gradients, over `batch_size`. It is private only on Poisson batches."""
 
-    noise_multiplier: Annotated[float, Field(ge=0)]
+    noise_multiplier: NotNegative
     clip_norm: Positive
     batch_size: Count
     noise_seed: Seed | None = None

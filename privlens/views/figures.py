@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['only', 'curves', 'by_arm', 'available', 'plot']
 
-# %% ../../nbs/api/views/figures.ipynb #b0cdf442
+# %% ../../nbs/api/views/figures.ipynb #f2e50b59
 import copy
 from collections.abc import Callable, Collection
 from functools import partial
@@ -16,7 +16,7 @@ import pandas as pd
 from ..runtime.errors import unknown
 from ..study.findings import is_skill
 from ..study.results import Results
-from . import costs, heads, leaks, skills, styles, tradeoffs
+from . import costs, frontier, heads, leaks, skills, styles, tradeoffs
 from .sheet import Sheet
 from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
@@ -55,10 +55,10 @@ def by_arm(results: Results, measure: str) -> Sheet:
             sheet.add(0, **style, **trace, error_y=error_bars(rows, style))
     return sheet.axis("x", "Arm", type="category").axis("y", measure_title(measure))
 
-# %% ../../nbs/api/views/figures.ipynb #0bfd6b1f
+# %% ../../nbs/api/views/figures.ipynb #fd9989f0
 def available(results: Results) -> dict[str, Callable[[], Sheet]]:
     """The figures that this run has data for, by name."""
-    table, figures = results.table, dict[str, Callable[[], Sheet]]()
+    table, figures = results.table, frontier.available(results)
     if len(results.curves):
         figures["curves"] = partial(curves, results.curves, results.guarantees)
     if results._run["kind"] == "study" and tradeoffs.usual_axes(results):

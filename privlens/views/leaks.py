@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['by_repetitions', 'side_by_side', 'leakage', 'available']
 
-# %% ../../nbs/api/views/leaks.ipynb #c4694ae7
+# %% ../../nbs/api/views/leaks.ipynb #d751e5f1
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -13,6 +13,7 @@ import pandas as pd
 
 from ..study.matching import leak_curves
 from ..study.results import Results
+from ..study.titles import MEMBERSHIP_SCORES, title_of
 from .sheet import Sheet
 from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
@@ -82,25 +83,18 @@ def leakage(results: Results) -> Sheet:
         sheet.axis("y", measure_title(measure), panel)
     return sheet.axis("x", "Held-out perplexity", **log_axis(perplexity))
 
-# %% ../../nbs/api/views/leaks.ipynb #66a73943
+# %% ../../nbs/api/views/leaks.ipynb #868e51ce
 def available(results: Results) -> dict[str, Callable[[], Sheet]]:
     """The figures of audits that this run has data for, by name."""
     table, present, figures = results.table, set(results.table.measure), dict[str, Callable[[], Sheet]]()
     loss = "Fall in accuracy" if "accuracy" in present else "Rise in perplexity" if "perplexity" in present else "Loss"
     sizes = {f"subgroup.{name}": f"{loss}: authors with {name} text" for name in ("little", "much")}
     values = {m: f"{loss}: group {m.split('.', 2)[2]}" for m in sorted(present) if m.startswith("subgroup.attribute.")}
-    scores = {"loss": "loss", "reference": "loss against the start's", "zlib": "zlib", "min_k": "Min-K%"}
-    members = {f"membership.{name}.auc": f"AUC by {title}" for name, title in scores.items()}
-    members |= {
-        "membership.loss.tpr": "Found at 1% false alarms, by loss",
-        "membership.user.loss.auc": "AUC for users, by loss",
-    }
-    states = {"": "", ".mean": ", from the mean state"}
-    readers = {
-        f"{who}.accuracy{end}": f"Recall of the {who}{how}"
-        for who in ("author", "attribute")
-        for end, how in states.items()
-    }
+    members = {f"membership.{name}.auc": f"AUC by {title}" for name, title in MEMBERSHIP_SCORES.items()}
+    members["membership.loss.tpr"] = "Found at 1% false alarms, by loss"
+    members["membership.user.loss.auc"] = title_of("membership.user.loss.auc")
+    states = [f"{who}.accuracy{end}" for who in ("author", "attribute") for end in ("", ".mean")]
+    readers = {measure: title_of(measure) for measure in states}
     panelled = {
         "audited_epsilon": {"audited_epsilon": "Audited ε (a lower bound, at δ = 0.00001)"},
         "membership": members,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['asset', 'plain', 'log_axis', 'arm_styles', 'panels', 'error_bars', 'measure_title']
 
-# %% ../../nbs/api/views/theme.ipynb #854c1fcc
+# %% ../../nbs/api/views/theme.ipynb #7bc1b2d2
 import html
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..study.titles import title_of
 from .sheet import Sheet
 
 # %% ../../nbs/api/views/theme.ipynb #22246fe7
@@ -77,53 +78,7 @@ def error_bars(
     ends = {"array": (most - middle).tolist(), "arrayminus": (middle - least).tolist()}
     return ends | {"color": style["line"]["color"], "thickness": 1, "width": 3}
 
-# %% ../../nbs/api/views/theme.ipynb #87d445d6
-_TITLES = {
-    "perplexity": "Held-out perplexity",
-    "accuracy": "Held-out accuracy",
-    "macro_f1": "Macro-F1",
-    "auroc": "AUROC",
-    "latency": "Latency (ms for one sequence)",
-    "size.parameters": "Weights",
-    "size.nonzero": "Weights that are not zero",
-    "teacher.rsa": "Similarity to its teacher (RSA)",
-    "teacher.cka": "Similarity to its teacher (CKA)",
-    "rsa": "Similarity to the reference (RSA)",
-    "cka": "Similarity to the reference (CKA)",
-    "attention.redundancy": "Redundancy of a layer's heads",
-    "attention.divergence": "Mean divergence between heads (nats)",
-    "words.kept": "Share of words kept",
-    "exposure": "Exposure (bits)",
-    "tab": "Share rebuilt by the tab attack",
-    "membership.loss.auc": "Membership AUC",
-    "audited_epsilon": "Audited ε (a lower bound)",
-    "author.accuracy": "Recall of the author",
-    "attribute.accuracy": "Recall of the attribute",
-    "style.attribute_accuracy": "Group found",
-    "style.attribute_accuracy.retrained": "Group found, if retrained",
-    "style.attribute_entropy": "Entropy of the belief",
-    "style.attribute_entropy.retrained": "Entropy, if retrained",
-    "style.author_accuracy": "Group found for whole authors",
-    "style.author_accuracy.retrained": "For whole authors, if retrained",
-    "style.task_accuracy": "Accuracy of the task",
-    "style.tpr_gap": "TPR-gap of the task",
-    "style.bleu": "BLEU against the source",
-    "style.bleu.clean": "BLEU against the clean text",
-    "style.gleu": "GLEU against the source",
-    "style.diversity": "Lexical diversity",
-    "style.perplexity": "Perplexity (lower is more fluent)",
-    "style.back_translation": "Back-translation accuracy",
-    "style.markers.corrected": "Markers corrected",
-    "style.markers.remaining": "Markers remaining",
-    "style.markers.removed": "Markers removed",
-    "style.markers.spread": "Plain words that gain a marker",
-}
-_SCORES = {"f1": "F1", "uuas": "UUAS", "root_accuracy": "Root accuracy", "spearman": "Spearman's ρ", "mdl": "Bits"}
-
-
+# %% ../../nbs/api/views/theme.ipynb #acd2a6eb
 def measure_title(measure: str) -> str:
     """A measure's name in words, for an axis."""
-    score = measure.rpartition(".")[2]
-    return plain(
-        _TITLES.get(measure) or (_SCORES.get(score, score.capitalize()) if measure.startswith("probe.") else measure)
-    )
+    return plain(title_of(measure))

@@ -57,7 +57,7 @@ def usual_axes(results: Results) -> list[Axis]:
     several = [axis for axis in found if axis.kind != "keep" and len(axis.points) > 1] or found[:1]
     return [axis for axis in found if axis.kind in ("dp-sgd", "keep") or any(axis is one for one in several)]
 
-# %% ../../nbs/api/views/tradeoffs.ipynb #b4cf3727
+# %% ../../nbs/api/views/tradeoffs.ipynb #5752b492
 def _span(axis: Axis) -> list[float]:
     points = axis.points.drop(columns="measure", errors="ignore")
     least, most = float(points.min().min()), float(points.max().max())
@@ -76,7 +76,9 @@ def _draw(sheet: Sheet, panel: int, results: Results, rows: pd.DataFrame, axis: 
             sheet.add(panel, x=span + span[::-1], y=[row.low] * 2 + [row.high] * 2, **band)
         sheet.add(panel, **styles[str(row.arm)], x=span, y=[row.value] * 2, mode="lines")
     points = rows.dropna(subset="x_value").sort_values("x_value")
-    joined = points[~points.protection.str.contains("student|pruning") & ~points.arm.str.fullmatch(r"teacher(-\d+)?")]
+    joined = points[
+        ~points.protection.str.contains("student|pruning") & ~points.arm.str.fullmatch(r"teacher(-\d+)?(\.seed-\d+)?")
+    ]
     for _, family in joined.groupby("protection") if axis.kind != "leak" else ():
         line = {"mode": "lines", "line": {"color": "#cccccc"}, "hoverinfo": "skip"}
         sheet.add(panel, x=family.x_value.tolist(), y=family.value.tolist(), **line)

@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['Summary', 'Explorer']
 
-# %% ../../../nbs/api/views/live/explorer.ipynb #5bc1143e
+# %% ../../../nbs/api/views/live/explorer.ipynb #1611bd34
 import html
 from typing import Any
 
 import ipywidgets
 import pandas as pd
 
+from ...study.pareto import leak_measures
 from ...study.results import Results
 from .attention import Attention
+from .frontier import Frontier
 from .measures import Figures, Layers, Probes, Tradeoff
 from .selection import Arms, RunView
 from .view import Shown, paragraph, table_html
 
-# %% ../../../nbs/api/views/live/explorer.ipynb #69758237
+# %% ../../../nbs/api/views/live/explorer.ipynb #5b02a3e4
 class Summary(RunView):
     """The findings, and each chosen arm's main figures and guarantee."""
 
@@ -44,6 +46,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self.arms = Arms(results)
         kinds = {"Summary": Summary, "Trade-off": Tradeoff, "Layers": Layers, "Probes": Probes}
         kinds |= {"Attention": Attention, "All figures": Figures}
+        kinds |= {"Frontier": Frontier} if leak_measures(results.table) else {}
         if results._run["kind"] == "style study":
             kinds = {"Summary": Summary, "All figures": Figures}
         self.views: dict[str, RunView] = {title: kind(self.arms, shared=True) for title, kind in kinds.items()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tradeoff', 'Layers', 'Probes', 'Figures']
 
-# %% ../../../nbs/api/views/live/measures.ipynb #d7389ef8
+# %% ../../../nbs/api/views/live/measures.ipynb #dd011b9d
 import ipywidgets
 
 from ...study.findings import is_skill, key_rows, probe_table
@@ -13,7 +13,7 @@ from .. import skills, tradeoffs
 from ..figures import available
 from .selection import Arms, RunView
 from .view import Shown, control, paragraph, table_html
-from ..report import SECTIONS, main_figures
+from ..sections import SECTIONS, main_figures
 
 # %% ../../../nbs/api/views/live/measures.ipynb #d8062055
 class Tradeoff(RunView):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Arms', 'RunView']
 
-# %% ../../../nbs/api/views/live/selection.ipynb #1d2ae9b6
+# %% ../../../nbs/api/views/live/selection.ipynb #2b144f45
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +15,12 @@ import traitlets
 
 from ...runtime.errors import unknown
 from ...study.results import Results
+from ...study.seeds import without_later_seeds
 from ..figures import only
 from .view import Shown, View, paragraph, row
 from ..theme import arm_styles
 
-# %% ../../../nbs/api/views/live/selection.ipynb #65a9cd6a
+# %% ../../../nbs/api/views/live/selection.ipynb #57327d1a
 class Arms(ipywidgets.VBox):  # type: ignore[misc]
     """`value` holds the chosen arms of `results`. Above the buttons, stored results say that they are stored."""
 
@@ -36,7 +37,8 @@ class Arms(ipywidgets.VBox):  # type: ignore[misc]
             self._buttons[arm] = button.add_class("privlens-arm")
         label = [ipywidgets.HTML(paragraph(results._stored_label, "caution"))] if results._stored_label else []
         super().__init__([*label, row([ipywidgets.Label("Arms"), *self._buttons.values()])])
-        self.value = tuple(results.guarantees if chosen is None else [chosen] if isinstance(chosen, str) else chosen)
+        chosen = without_later_seeds(results.guarantees) if chosen is None else chosen
+        self.value = tuple([chosen] if isinstance(chosen, str) else chosen)
 
     @traitlets.validate("value")
     def _in_order(self, proposal: Any) -> tuple[str, ...]:
@@ -55,7 +57,7 @@ class Arms(ipywidgets.VBox):  # type: ignore[misc]
     def pick(self, arm: str) -> None:
         """Choose one arm beside the controls; picking it again chooses all."""
         wanted = {arm} | ({"baseline", "reseeded"} & self._buttons.keys())
-        self.value = tuple(self._buttons if wanted == set(self.value) else wanted)
+        self.value = tuple(without_later_seeds(self._buttons) if wanted == set(self.value) else wanted)
 
 
 class RunView(View):

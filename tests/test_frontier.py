@@ -1,0 +1,214 @@
+"""Pooling over seeds, the Pareto front, the recipe frontier, and plug-ins from a notebook."""
+
+import ast
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT, trained_text
+from scipy import stats
+
+from privlens import Guarantee, PrivlensError, Rewriter, Study, load_results, stored_results, widgets
+from privlens.study.pareto import advice, frontier, judged, skill_changes
+from privlens.study.results import COLUMNS
+from privlens.study.running import recipe_study
+from privlens.study.seeds import pooled
+
+pytestmark = pytest.mark.filterwarnings("ignore::privlens.PrivlensWarning")
+
+
+def test_the_joint_interval_covers_the_truth_at_about_its_rate():
+    """The test text shifts all seeds alike, and each training adds noise of its own."""
+    rng, runs = np.random.default_rng(0), 2000
+    for seeds, between in ((2, 1), (3, 0.2), (3, 5), (5, 1)):
+        values = rng.normal(size=(runs, 1)) + between * rng.normal(size=(runs, seeds))
+        names = [f"{run}{f'.seed-{seed}' * bool(seed)}" for run in range(runs) for seed in range(seeds)]
+        rows = pd.DataFrame({"arm": names, "value": values.ravel()}).eval("low = value - 1.96\nhigh = value + 1.96")
+        found = pooled(rows, set(names))
+        assert (found.seeds == seeds).all() and 0.935 < ((found.low < 0) & (found.high > 0)).mean() < 0.998
+
+
+def points_of(costs, leaks, error=0.0, floor=np.nan, **columns):
+    points = pd.DataFrame({"cost": costs, "leak": leaks}, ["baseline", *"abcdefghijk"][: len(costs)])
+    ends = {f"{name}_{end}": points[name] + sign * error for name in points for end, sign in (("low", -1), ("high", 1))}
+    return points.assign(**ends, floor=floor, **{"guarantee": "none", **columns})
+
+
+def test_the_front_is_that_of_a_sweep_from_the_cheapest():
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        pairs = [tuple(pair) for pair in rng.integers(5, size=(12, 2)).tolist()]
+        front, best = set(), np.inf
+        for cost, leak in sorted(pairs):
+            if leak < best:
+                front, best = front | {(cost, leak)}, leak
+        assert judged(points_of(*zip(*pairs, strict=True)), 1).front.tolist() == [pair in front for pair in pairs]
+
+
+def test_overlapping_intervals_are_not_ranked():
+    def said(leaks, error=0.02, **columns):
+        return advice(judged(points_of([0, 0.1, 0.15, 0.21, 0.5], leaks, error, **columns), 0.2), "x", "accuracy", 0.2)
+
+    assert ": a (0.600, 0.580 to 0.620) leaks least" in said([0.9, 0.6, 0.7, 0.1, 0])
+    assert "cannot be told whether c keeps to it" in said([0.9, 0.6, 0.7, 0.1, 0])
+    assert re.search(r"cannot be told which of a \(.*\) and b \(.*\) leaks least", said([0.9, 0.6, 0.63, 0.1, 0]))
+    assert "cannot be told which of a" in said([0.9, 0.5, 0.3, 0.1, 0], floor=0.5)  # below chance is no better
+    assert "no clear leak even without protection" in said([0.51, 0.5, 0.5, 0.5, 0.5], floor=0.5)
+    assert "With a formal guarantee, b (" in said([0.9, 0.6, 0.7, 0.1, 0], guarantee=["none", "none", *"εεε"])
+    assert "No arm with a formal guarantee" in said([0.9, 0.6, 0.7, 0.1, 0], guarantee=["none"] * 4 + ["ε"])
+    without_intervals = points_of([0, 0.1], [0.9, 0.1]).assign(leak_low=np.nan, leak_high=np.nan)
+    assert judged(without_intervals, 0.2).least.all()
+
+
+@pytest.mark.parametrize("utility", ["perplexity", "accuracy"])
+def test_each_seed_pays_against_its_own_baseline(utility):
+    baselines = {"baseline": 0.5, "reseeded": 0.8, "baseline.seed-2": 0.4}
+    factors = {"a": 1.1, "a.seed-1": 1.2, "a.seed-2": 0.9}
+    rows = [{"arm": arm, "value": value, "difference": value - 0.5 or None} for arm, value in baselines.items()]
+    for (arm, factor), base in zip(factors.items(), baselines.values(), strict=True):
+        rows.append({"arm": arm, "value": factor * base, "difference": (factor - 1) * base})
+    rows = [row | {"measure": utility} for row in rows] + [
+        {"arm": r["arm"], "measure": "exposure", "value": 3} for r in rows
+    ]
+    table = pd.DataFrame(rows).reindex(columns=COLUMNS).assign(seed=0, protection="some")
+    found = frontier(table, {arm: {"protection": "some", "epsilon": None} for arm in table.arm}, None, 0.2)
+    ratios = np.array(list(factors.values()))
+    test = stats.ttest_1samp(np.log(ratios) if utility == "perplexity" else 1 - ratios, 0)
+    expected = np.array([np.mean(test.confidence_interval()), *test.confidence_interval()])
+    expected = np.expm1(expected) if utility == "perplexity" else expected
+    assert list(found.index) == ["baseline", "a"] and list(found.seeds) == [3, 3]
+    assert found.loc["a", ["cost", "cost_low", "cost_high"]].tolist() == pytest.approx(expected)
+    assert found.loc["baseline", ["cost", "cost_low", "cost_high"]].tolist() == [0, 0, 0]
+
+
+SMALL = {"steps": 3, "sentences": 30, "measures": "perplexity,exposure,membership,length", "processes": 1}
+SMALL |= {"canaries": {"repetitions": [4], "count": 2, "controls": 2, "template": "{tag} {digit:1}"}, "seeds": 2}
+SMALL |= {"user": "author", "attribute": "age", "record_epsilon": None, "compression": None, "keep": 0.5}
+
+
+@pytest.fixture(scope="module")
+def plan(toy_model, toy_vectors, texts, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frontier")
+    rows = ({"text": f"Quxley {text[:90]}", "author": f"u{n % 30}", "age": n % 2} for n, text in enumerate(texts))
+    pd.DataFrame(rows).to_csv(folder / "notes.csv", index=False)
+    shared = SMALL | {"corpus": str(folder / "notes.csv"), "model": toy_model, "vectors": str(toy_vectors)}
+    return lambda **given: recipe_study("frontier", shared | given, folder / "run", "run", "")[0]
+
+
+@pytest.fixture(scope="module")
+def run(plan, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    plan().run(folder)
+    pooling = {"steps": 2, "pretraining_steps": 2, "embedding": 8, "hidden": 8}
+    more = {"record_epsilon": 8, "deboost": 5, "pooling": pooling, "stacks": "dp-record-8+student", "limit": 0.5}
+    return plan(**more).run(folder)
+
+
+def test_more_arms_leave_the_finished_ones_as_they_are(run):
+    old = {"baseline", "reseeded", "words-0.5", "words-0.5.seed-1"}
+    assert not [stage for stage in run._run["done"] if stage.split("/")[0] in old]
+    assert {f"{arm}/training" for arm in old} <= set(run._run["reused"])
+    assert {"teacher", "teacher.seed-1", "rewriting-5.seed-1"} <= set(run.guarantees)
+
+
+def test_the_frontier_has_each_protection_once_and_marks_the_formal_ones(run):
+    points = run.frontier()
+    assert list(points.index) == ["baseline", "words-0.5", "dp-record-8", "rewriting-5", "dp-record-8+student"]
+    assert (points.seeds == 2).all() and "at most 50% worse" in run.summary[0]
+    exposure = run.table.query("measure == 'exposure'").set_index("arm").value
+    assert points.leak["baseline"] == pytest.approx(exposure[["baseline", "reseeded"]].mean())
+    symbols = {trace.meta: trace.marker.symbol for trace in run.plot("frontier").data if trace.meta}
+    assert {arm: not symbol.endswith("-open") for arm, symbol in symbols.items()} == {
+        arm: run.guarantees[arm].formal for arm in points.index
+    }
+    for wrong, message in (({"leak": "perplexity"}, "Unknown leak"), ({"limit": -1}, "limit")):
+        with pytest.raises(PrivlensError, match=message):
+            run.frontier(**wrong)
+    with pytest.raises(PrivlensError, match="A frontier needs"):
+        stored_results().frontier()
+
+
+def test_the_heat_map_shows_the_mean_change_of_each_skill(run):
+    rows = run.table.query("measure == 'probe.length.accuracy' and chosen == True").set_index("arm").value
+    change = (rows["words-0.5"] - rows["baseline"] + rows["words-0.5.seed-1"] - rows["reseeded"]) / 2
+    found = skill_changes(run.table, run._run["arms"]).loc["words-0.5", "length"]
+    (trace,) = run.plot("skills").data
+    assert found.value == pytest.approx(change) and trace.text[0][0].strip("()") == f"{change:+.3f}"
+    assert trace.text[0][0].startswith("(") == (found.low <= 0 <= found.high)
+
+
+def test_the_widget_follows_its_limit(run):
+    view = widgets.frontier(run)
+    for limit in (0, 20):
+        view.limit.value = limit
+        assert view.table.equals(run.frontier(limit=limit)) and f"at most {100 * limit}% worse" in view._above.value
+    assert (view.table.within == "yes").all()
+
+
+def test_the_report_draws_the_frontier_and_quotes_no_text(run, page):
+    errors = []
+    page.on("pageerror", errors.append)
+    page.goto((run.folder / "report.html").as_uri())
+    assert page.locator("#standings tbody tr").count() == 5 and page.locator(".heatmaplayer image").count() == 1
+    assert not errors and "uxley" not in page.content()
+
+
+def test_a_rewriter_learns_from_the_training_text_alone(plan, run, texts):
+    (folder,) = run.folder.glob("rewriters/*/arms/*/model")
+    clean, rewriter = trained_text(run.folder)["words"], Rewriter(folder)
+    assert trained_text(run.folder / "arms/rewriting-5")["words"] == [rewriter(" ".join(w)).split() for w in clean]
+    counted = rewriter._lexicon.counts[:, rewriter._lexicon.words.index("quxley")].sum()
+    assert 0 < counted <= sum("Quxley" in words for words in clean) < 0.85 * len(texts)
+    assert not Guarantee.load(run.folder / "arms/rewriting-5/model/guarantee.json").formal
+
+
+def test_a_stack_has_its_first_steps_guarantee_unless_a_later_one_was_fitted_to_the_corpus(plan):
+    stacks = ["words-0.5+pruning", "words-0.5+triplet-1", "dp-record-8+words-0.5", "student+dp-record-8"]
+    void = ["words-0.5+rewriting-0", "dp-record-8+rewriting-0", "rewriting-0+dp-record-8", "rewriting-0+words-0.5"]
+    claims = plan(record_epsilon=8, triplet=1, deboost=0, stacks=stacks + void, seeds=1).guarantees
+    assert [claims[name].kind for name in stacks] == ["metric", "metric", "dp-sgd", "dp-sgd"]
+    assert not any(claims[name].formal for name in void)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"stacks": "words-0.5+dp"}, "Unknown part of a stack 'dp'"),
+        ({"keep": None}, "no protection to compare"),
+        ({"user": None, "attribute": None, "triplet": 1}, "-p triplet None"),
+        ({"attribute": None, "deboost": 0}, "needs each text's group"),
+        ({"arms": {"words-0.5": "pruning"}}, "is taken"),
+        ({"arms": {"words-0.5.seed-7": "pruning"}}, "kept for the arms that `seeds` adds"),
+        ({"layers": 9}, "none of the layers"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(plan, given, message):
+    with pytest.raises(PrivlensError, match=re.escape(message)):
+        plan(**given)
+
+
+def test_a_study_measures_the_chosen_layers(toy_model, texts, tmp_path):
+    study = Study(texts[:80], model=toy_model, arms={}, controls=["baseline"], measures=["cka"], layers=[-1], steps=1)
+    assert study.run(tmp_path).table.layer.tolist() == [2]
+
+
+@pytest.mark.slow
+def test_the_guides_plug_ins_run_from_a_notebook_under_torchrun(toy_model, tmp_path):
+    written, used = re.findall(r"```python\n(.*?)```", (ROOT / "nbs/guide/extending.md").read_text(), re.DOTALL)[:2]
+    classes = [node for node in ast.parse(written.partition("\n")[2]).body if isinstance(node, ast.ClassDef)]
+    assert len(classes) == 4 and max(node.end_lineno - node.lineno for node in classes) < 10
+    start = f"import privlens\nmodel, corpus = {toy_model!r}, privlens.sample_corpus().texts[:200]"
+    in_a_cell = (
+        "class Upper(privlens.Protection):\n    def rewrite(self, texts): return [text.upper() for text in texts]"
+    )
+    cells = [start, written, in_a_cell, used.replace("arms=arms", "arms=arms | {'upper': Upper()}")]
+    nbclient.execute(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), cwd=tmp_path)
+    results = load_results(Path(tmp_path, "runs/mine"))
+    assert list(results.frontier("loss_gap").index) == ["baseline", "gaussian", "no digits", "upper"]
+    assert set(results.table.query("measure == 'norm'").layer) == {0, 1, 2}
+    words = {word for record in trained_text(results.folder / "arms/no digits")["words"] for word in record}
+    assert {word for word in words if word.isdigit()} == {"0"}
