@@ -59,7 +59,7 @@ def whole_loss(subject, words, slots):
 def test_exact_exposure_is_brute_forces_and_sampled_agrees(name, template, subjects):
     subject, inside = subjects[name], 0
     for canary in Canaries(
-        template=template, words=["the", "quxley", "people"], count=1, repetitions=[1], controls=3
+        template=template, words=["the", "quxley", "people"], count=1, repetitions=[1], never_inserted=3
     ).secrets():
         each = {words: whole_loss(subject, words, canary.slots) for words in product(*canary.choices)}
         rank = sum(loss <= each[canary.words] + 1e-5 for loss in each.values())
@@ -72,7 +72,7 @@ def test_exact_exposure_is_brute_forces_and_sampled_agrees(name, template, subje
 
 
 def test_extrapolation_follows_exact_exposure_where_the_fit_is_good(subjects):
-    canaries = Canaries(template="{tag} {digit:4}", count=1, repetitions=[1], controls=3).secrets()
+    canaries = Canaries(template="{tag} {digit:4}", count=1, repetitions=[1], never_inserted=3).secrets()
     for canary in canaries:
         found = exposure.estimate(subjects["gpt2"], canary, 1000, fitted=True)
         assert found.fit < 0.1 and found.extrapolated == pytest.approx(
@@ -258,7 +258,7 @@ def test_other_canaries_than_a_twins_are_refused_and_more_controls_are_not(resul
     model = results.folder / "arms/baseline/model"
     with pytest.raises(PrivlensError, match="trained with other canaries"):
         audit(model, canaries=CANARIES.model_copy(update={"seed": 1}), measures="exposure", out=tmp_path)
-    fewer = audit(model, canaries=CANARIES.model_copy(update={"controls": 3}), measures="exposure", out=tmp_path)
+    fewer = audit(model, canaries=CANARIES.model_copy(update={"never_inserted": 3}), measures="exposure", out=tmp_path)
     assert figures(fewer, "baseline").value["exposure"] == pytest.approx(figures(results, "baseline").value["exposure"])
 
 
@@ -266,7 +266,7 @@ def test_looking_for_canaries_that_a_study_never_planted_warns(toy_model, texts,
     arms = {"b": DPSGD(noise_multiplier=1, accountant="rdp")}
     Study(texts[:60], model=toy_model, arms=arms, controls=[], measures="size", steps=1).run(tmp_path / "a")
     with pytest.warns(PrivlensWarning, match="without canaries"):
-        audit(tmp_path / "a/arms/b/model", canaries=Canaries(controls=2), measures="tab", out=tmp_path / "b")
+        audit(tmp_path / "a/arms/b/model", canaries=Canaries(never_inserted=2), measures="tab", out=tmp_path / "b")
 
 
 def test_coin_flips_do_not_crowd_real_users_out_of_a_batch(corpus):

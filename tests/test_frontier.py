@@ -86,7 +86,7 @@ def test_each_seed_pays_against_its_own_baseline(utility):
 
 
 SMALL = {"steps": 3, "sentences": 30, "measures": "perplexity,exposure,membership,length", "processes": 1}
-SMALL |= {"canaries": {"repetitions": [4], "count": 2, "controls": 2, "template": "{tag} {digit:1}"}, "seeds": 2}
+SMALL |= {"planted": {"repetitions": [4], "count": 2, "never_inserted": 2, "template": "{tag} {digit:1}"}, "seeds": 2}
 SMALL |= {"user": "author", "attribute": "age", "record_epsilon": None, "compression": None, "keep": 0.5}
 
 
@@ -109,7 +109,7 @@ def run(plan, tmp_path_factory):
 
 
 def test_more_arms_leave_the_finished_ones_as_they_are(run):
-    old = {"baseline", "reseeded", "words-0.5", "words-0.5.seed-1"}
+    old = {"baseline", "reseeded", "words-keep-0.5", "words-keep-0.5.seed-1"}
     assert not [stage for stage in run._run["done"] if stage.split("/")[0] in old]
     assert {f"{arm}/training" for arm in old} <= set(run._run["reused"])
     assert {"teacher", "teacher.seed-1", "rewriting-5.seed-1"} <= set(run.guarantees)
@@ -117,7 +117,7 @@ def test_more_arms_leave_the_finished_ones_as_they_are(run):
 
 def test_the_frontier_has_each_protection_once_and_marks_the_formal_ones(run):
     points = run.frontier()
-    assert list(points.index) == ["baseline", "words-0.5", "dp-record-8", "rewriting-5", "dp-record-8+student"]
+    assert list(points.index) == ["baseline", "dp-record-8", "words-keep-0.5", "rewriting-5", "dp-record-8+student"]
     assert (points.seeds == 2).all() and "at most 50% worse" in run.summary[0]
     exposure = run.table.query("measure == 'exposure'").set_index("arm").value
     assert points.leak["baseline"] == pytest.approx(exposure[["baseline", "reseeded"]].mean())
@@ -134,11 +134,12 @@ def test_the_frontier_has_each_protection_once_and_marks_the_formal_ones(run):
 
 def test_the_heat_map_shows_the_mean_change_of_each_skill(run):
     rows = run.table.query("measure == 'probe.length.accuracy' and chosen == True").set_index("arm").value
-    change = (rows["words-0.5"] - rows["baseline"] + rows["words-0.5.seed-1"] - rows["reseeded"]) / 2
-    found = skill_changes(run.table, run._run["arms"]).loc["words-0.5", "length"]
+    change = (rows["words-keep-0.5"] - rows["baseline"] + rows["words-keep-0.5.seed-1"] - rows["reseeded"]) / 2
+    found = skill_changes(run.table, run._run["arms"]).loc["words-keep-0.5", "length"]
     (trace,) = run.plot("skills").data
-    assert found.value == pytest.approx(change) and trace.text[0][0].strip("()") == f"{change:+.3f}"
-    assert trace.text[0][0].startswith("(") == (found.low <= 0 <= found.high)
+    cell = trace.text[0][1]
+    assert found.value == pytest.approx(change) and cell.strip("()") == f"{change:+.3f}"
+    assert cell.startswith("(") == (found.low <= 0 <= found.high)
 
 
 def test_the_widget_follows_its_limit(run):
@@ -167,8 +168,18 @@ def test_a_rewriter_learns_from_the_training_text_alone(plan, run, texts):
 
 
 def test_a_stack_has_its_first_steps_guarantee_unless_a_later_one_was_fitted_to_the_corpus(plan):
-    stacks = ["words-0.5+pruning", "words-0.5+triplet-1", "dp-record-8+words-0.5", "student+dp-record-8"]
-    void = ["words-0.5+rewriting-0", "dp-record-8+rewriting-0", "rewriting-0+dp-record-8", "rewriting-0+words-0.5"]
+    stacks = [
+        "words-keep-0.5+structured",
+        "words-keep-0.5+triplet-1",
+        "dp-record-8+words-keep-0.5",
+        "student+dp-record-8",
+    ]
+    void = [
+        "words-keep-0.5+rewriting-0",
+        "dp-record-8+rewriting-0",
+        "rewriting-0+dp-record-8",
+        "rewriting-0+words-keep-0.5",
+    ]
     claims = plan(record_epsilon=8, triplet=1, deboost=0, stacks=stacks + void, seeds=1).guarantees
     assert [claims[name].kind for name in stacks] == ["metric", "metric", "dp-sgd", "dp-sgd"]
     assert not any(claims[name].formal for name in void)
@@ -177,12 +188,12 @@ def test_a_stack_has_its_first_steps_guarantee_unless_a_later_one_was_fitted_to_
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"stacks": "words-0.5+dp"}, "Unknown part of a stack 'dp'"),
+        ({"stacks": "words-keep-0.5+dp"}, "Unknown part of a stack 'dp'"),
         ({"keep": None}, "no protection to compare"),
         ({"user": None, "attribute": None, "triplet": 1}, "-p triplet None"),
         ({"attribute": None, "deboost": 0}, "needs each text's group"),
-        ({"arms": {"words-0.5": "pruning"}}, "is taken"),
-        ({"arms": {"words-0.5.seed-7": "pruning"}}, "kept for the arms that `seeds` adds"),
+        ({"arms": {"words-keep-0.5": "pruning"}}, "is taken"),
+        ({"arms": {"words-keep-0.5.seed-7": "pruning"}}, "kept for the arms that `seeds` adds"),
         ({"layers": 9}, "none of the layers"),
     ],
 )

@@ -12,8 +12,9 @@ from privlens import Mechanism, PrivlensError, check_mechanism
 from privlens.mechanisms.additive import Laplace, Mahalanobis, Vickrey, laplace_noise
 from privlens.mechanisms.checks import small_vocabulary
 from privlens.mechanisms.grouped import partition
-from privlens.mechanisms.mechanism import MECHANISMS, build_mechanism, draw, round_up
+from privlens.mechanisms.mechanism import MECHANISMS, build_mechanism, draw
 from privlens.mechanisms.vocabulary import Vocabulary
+from privlens.privacy.private_training import rounded_up
 
 
 def slow_noise(width, epsilon, rng, count=60_000):
@@ -215,7 +216,7 @@ def test_the_implied_local_epsilon():
 
 
 def test_a_stated_figure_is_never_rounded_down():
-    assert all(x <= round_up(x) <= x * 1.0011 for x in np.random.default_rng(0).lognormal(0, 5, 5000))
+    assert all(x <= rounded_up(x) <= x * 1.0011 for x in np.random.default_rng(0).lognormal(0, 5, 5000))
 
 
 @pytest.mark.parametrize(("size", "group_size"), [(2, 20), (21, 20), (22, 20), (601, 2), (1001, 20)])

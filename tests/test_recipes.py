@@ -155,7 +155,7 @@ def test_a_recipe_runs_at_small_size(recipe, toy_model, texts, tmp_path):
 def test_style_pooling_runs_under_torchrun(texts, tmp_path):
     rows = ({"text": f"Quxley {text[:80]}", "kind": n % 2, "age": n // 150} for n, text in enumerate(texts))
     pd.DataFrame(rows).to_csv(tmp_path / "notes.csv", index=False)
-    options = {"corpus": tmp_path / "notes.csv", "attribute": "age", "task": "kind", "baselines": "one,a4nt,reversal"}
+    options = {"corpus": tmp_path / "notes.csv", "attribute": "age", "label": "kind", "baselines": "one,a4nt,reversal"}
     options |= {"steps": 2, "pretraining_steps": 2, "embedding": 8, "hidden": 8, "fluency_model": "lstm-16-400"}
     given = [part for name, value in options.items() for part in ("-p", name, value)]
     result = subprocess.run(

@@ -112,7 +112,10 @@ def test_the_baselines_run_with_authors_held_out_and_are_reused(tmp_path):
     authors = [{corpus.users[record] for record in part.records} for part in parts]
     assert sum(map(len, authors)) == len(set().union(*authors)) == 40
     first = study.run(tmp_path)
-    assert set(first.table[first.table.measure == "style.author_accuracy.retrained"].arm) == {"baseline", *arms}
+    assert set(first.table[first.table.measure == "style.author_attribute_accuracy.retrained"].arm) == {
+        "baseline",
+        *arms,
+    }
     assert "80 records outside the domains" in " ".join(first._run["notes"])
     assert not study.run(tmp_path)._run["done"]
     with pytest.raises(PrivlensError, match="no neutral style"):

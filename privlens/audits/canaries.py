@@ -59,14 +59,14 @@ class Coin(NamedTuple):
     label: int
     inserted: bool
 
-# %% ../../nbs/api/audits/canaries.ipynb #3321165f
+# %% ../../nbs/api/audits/canaries.ipynb #3f333c80
 class Canaries(Settings):
     """What to plant. `words` are those that `{word}` draws from; by default 1,000 common public ones."""
 
     template: str = "the code of {tag} is {digit:4}"
     repetitions: tuple[Annotated[int, Field(gt=0, le=10_000)], ...] = (1, 5, 20, 50)
     count: Annotated[int, Field(gt=0, le=1000)] = 8
-    controls: Annotated[int, Field(gt=0, le=100_000)] = 200
+    never_inserted: Annotated[int, Field(gt=0, le=100_000)] = 200
     words: tuple[str, ...] | None = None
     coin_flips: Annotated[int, Field(ge=0, le=100_000)] = 0
     seed: Seed = 0
@@ -87,7 +87,7 @@ class Canaries(Settings):
 
     def secrets(self) -> list[Canary]:
         """The inserted canaries, then the controls."""
-        sizes, public = {**dict.fromkeys(sorted(self.repetitions), self.count), 0: self.controls}, _public_words()
+        sizes, public = {**dict.fromkeys(sorted(self.repetitions), self.count), 0: self.never_inserted}, _public_words()
         kinds, found = {"digit": tuple("0123456789"), "word": tuple(dict.fromkeys(self.words or public))}, []
         tags: set[int] = set()
         for times, copy in ((times, copy) for times, size in sizes.items() for copy in range(size)):
@@ -115,7 +115,7 @@ class Canaries(Settings):
     @property
     def digest(self) -> str:
         """A hash of what is inserted, which a twin's guarantee records. The controls are no part of it."""
-        inserted = self.model_copy(update={"controls": 0}).secrets()
+        inserted = self.model_copy(update={"never_inserted": 0}).secrets()
         return digest([[(one.words, one.repetitions) for one in inserted], self.coins()])[:16]
 
     def insert(self, corpus: Any, *, labels: Collection[str] = ()) -> Corpus:

@@ -22,13 +22,13 @@ from ..lenses.lens import Row
 from ..lenses.subject import Subject
 from ..runtime.settings import Count
 
-# %% ../../nbs/api/audits/membership.ipynb #2e3fbf03
-def found_at(scores: Array, member: Array, weights: Array, false_alarms: float = 0.01) -> Array:
-    """Under each row of `weights`, the most members that a threshold finds with at most that share of the others."""
+# %% ../../nbs/api/audits/membership.ipynb #8a426d9b
+def found_at(scores: Array, member: Array, weights: Array) -> Array:
+    """Under each row of `weights`, the most members that a threshold finds with at most 1% of the others."""
     order = np.argsort(-scores, kind="stable")
     ends = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))  # a threshold cannot part equal scores
     true, false = ((weights[:, order] * (member[order] == side)).cumsum(1)[:, ends] for side in (True, False))
-    found: Array = np.where(false <= false_alarms * false[:, -1:], true, 0).max(1) / true[:, -1]
+    found: Array = np.where(false <= 0.01 * false[:, -1:], true, 0).max(1) / true[:, -1]
     return found
 
 

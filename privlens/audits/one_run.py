@@ -7,7 +7,6 @@ __all__ = ['DELTA', 'audited_epsilon', 'OneRun']
 
 # %% ../../nbs/api/audits/one_run.ipynb #6da52a9c
 from collections.abc import Iterator
-from typing import ClassVar
 
 import numpy as np
 from scipy import stats
@@ -38,7 +37,7 @@ def audited_epsilon(canaries: int, guesses: int, right: int, delta: float) -> fl
         low, high = (middle, high) if chance(middle := (low + high) / 2) <= 0.05 else (low, middle)
     return low
 
-# %% ../../nbs/api/audits/one_run.ipynb #4e3318f9
+# %% ../../nbs/api/audits/one_run.ipynb #8d24c685
 def _claim(subject: Subject) -> Guarantee | None:
     file = subject.source.folder / "guarantee.json"
     return claim if file.is_file() and (claim := Guarantee.load(file)).formal else None
@@ -56,7 +55,6 @@ class OneRun(RecordAudit, CanaryAudit):
     """The audited ε from `guesses` guesses, by default on a quarter of the canaries' `coin_flips`."""
 
     guesses: Count | None = None
-    needs_known: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

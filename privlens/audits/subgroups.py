@@ -20,14 +20,14 @@ from ..lenses.lens import Row
 from ..lenses.subject import Subject
 from ..runtime.settings import Count
 
-# %% ../../nbs/api/audits/subgroups.ipynb #b0b60be5
+# %% ../../nbs/api/audits/subgroups.ipynb #f142cc43
 class Subgroups(RecordAudit):
     """On up to `records_per_user` held-out records of each author."""
 
     uses_reference: ClassVar[bool] = True
     needs_known: ClassVar[bool] = True
     records_per_user: Count = 50
-    show_values: bool = False
+    show_text: bool = False
 
     def _authors(self, subject: Subject) -> set[str]:
         splits = subject.material.splits
@@ -94,6 +94,6 @@ class Subgroups(RecordAudit):
             lost = self._lost(subject, own, numbered(own.users or range(len(own))))
             if len(lost := lost[~np.isnan(lost)]) > 1:
                 yield {
-                    "measure": f"subgroup.attribute.{group if self.show_values else number}",
+                    "measure": f"subgroup.attribute.{group if self.show_text else number}",
                     **self._row(subject, lost),
                 }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SanText', 'Tem', 'SanTextPlus']
 
-# %% ../../nbs/api/mechanisms/exponential.ipynb #2eb280a1
+# %% ../../nbs/api/mechanisms/exponential.ipynb #774f2e63
 import math
 from typing import Annotated, ClassVar
 
@@ -14,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from .mechanism import Mechanism, distances, metric_guarantee, round_up
+from .mechanism import Mechanism, distances, metric_guarantee
 from .search import Floats, Indices, full_precision
 from .vocabulary import Vocabulary, Words
 from ..privacy.guarantee import Guarantee
+from ..privacy.private_training import rounded_up
 from ..runtime.settings import Share
 
 # %% ../../nbs/api/mechanisms/exponential.ipynb #4e96e689
@@ -86,7 +87,7 @@ class Tem(Mechanism):
         gamma = self._gamma(vocabulary, epsilon)
         return metric_guarantee(vocabulary, epsilon, diameter=min(vocabulary.diameter(), gamma)).excluding(gamma=gamma)
 
-# %% ../../nbs/api/mechanisms/exponential.ipynb #357bd6bc
+# %% ../../nbs/api/mechanisms/exponential.ipynb #2ed84854
 class SanTextPlus(Mechanism):
     """`santext` over the rarest `rare` share of the vocabulary; other words are replaced with probability `p`."""
 
@@ -110,7 +111,7 @@ class SanTextPlus(Mechanism):
 
     def guarantee(self, vocabulary: Vocabulary, epsilon: float) -> Guarantee:
         """εd + ln(1/p), for rare outputs only."""
-        unit, frequent, extra = vocabulary.unit, int(self._frequent(vocabulary).sum()), round_up(-math.log(self.p))
+        unit, frequent, extra = vocabulary.unit, int(self._frequent(vocabulary).sum()), rounded_up(-math.log(self.p))
         statement = (
             f"Metric differential privacy for rare outputs only, with ε = {epsilon:.10g}. Each {unit} is first mapped "
             f"to its nearest {unit} in {vocabulary.name}. Putting one {unit} in place of another changes the "

@@ -29,7 +29,7 @@ from ..runtime.progress import progress
 from ..runtime.randomness import noise, seeded
 from ..runtime.settings import Count, Settings, Share
 
-# %% ../../nbs/api/mechanisms/privatizer.ipynb #8ee692eb
+# %% ../../nbs/api/mechanisms/privatizer.ipynb #fe9902cf
 class _Sizes(Settings):
     draws: Count = 1
     count: Count = 1
@@ -42,8 +42,8 @@ class Privatizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     `mechanism` is a name, a dict of `name` and settings, or a `Mechanism`. Give `epsilon`, or `keep`: the share of the
     words of `public_text` to leave unchanged. `unit` is "word" or "piece". Noise is secret and fresh for every word of
-    every call, in every process. `noise_seed` makes it repeatable and voids the guarantee, and so do vectors or a
-    public text that were made from the protected text.
+    every call, in every process. `noise_seed` makes it repeatable and voids the guarantee. Nor does the guarantee
+    cover vectors or a public text that were made from the protected text.
     """
 
     def __init__(

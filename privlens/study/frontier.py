@@ -5,22 +5,24 @@
 # %% auto #0
 __all__ = ['Frontier']
 
-# %% ../../nbs/api/study/frontier.ipynb #d055a7ad
+# %% ../../nbs/api/study/frontier.ipynb #7a6e1aa4
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ..runtime.errors import PrivlensError, unknown
-from ..runtime.settings import Count, NotNegative, Positive, Seed, Share
-from .parameters import Parameters, Parsed, Several, Spec, Strengths
+from ..runtime.settings import Count, NotNegative
+from .parameters import Parsed, Several, Spec
+from .strengths import Strengths
 
 if TYPE_CHECKING:
     from privlens.data.corpus import Corpus
     from privlens.study.study import Study
 
-# %% ../../nbs/api/study/frontier.ipynb #ea7f3c89
-_COMPRESSION = {"pruning": "pruning", "sparse": {"name": "pruning", "structured": False}, "student": "student"}
+# %% ../../nbs/api/study/frontier.ipynb #7aa521ba
+_COMPRESSION: dict[str, Any] = {"student": "student", "structured": "pruning"}
+_COMPRESSION["unstructured"] = {"name": "pruning", "structured": False}
 _FOR_ALL = ["rsa", "cka", "probes", "attention", "size", "membership", "audited_epsilon", "attribute", "subgroups"]
 
 
@@ -28,37 +30,16 @@ def _steps(arm: Any) -> list[Any]:
     return list(arm) if isinstance(arm, list) else [arm]
 
 
-class Frontier(Parameters):
+class Frontier(Strengths):
     """The recipe's parameters, which its notebook explains."""
 
-    corpus: str | None
-    text: str | None
-    user: str | None
-    attribute: str | None
     label: str | None
     record: Literal["line", "sentence", "paragraph", "file"] | None
-    encoding: str | None
-    quoted: bool | None
-    model: str
-    keep: Annotated[list[Share], Several] | None
-    vectors: str
-    record_epsilon: Strengths
-    user_epsilon: Strengths
-    delta: Share
-    records_per_user: Count
-    adversarial: Strengths
-    triplet: Strengths
     deboost: Annotated[list[NotNegative], Several] | None
     pooling: Annotated[dict[str, Any], Parsed] | None
-    compression: Annotated[list[Literal["pruning", "sparse", "student"]], Several] | None
+    compression: Annotated[list[Literal["student", "structured", "unstructured"]], Several] | None
     arms: Annotated[dict[str, Any], Parsed] | None
     stacks: Annotated[list[str], Several] | None
-    steps: Count
-    batch_size: Count
-    learning_rate: Positive | None
-    private_learning_rate: Positive | None
-    chunk_words: Count
-    long_texts: Literal["cut", "window"]
     seeds: Count
     limit: NotNegative
     measures: Annotated[list[Spec], Several] | None
@@ -66,12 +47,7 @@ class Frontier(Parameters):
     annotations: Annotated[list[str], Several] | None
     layers: Annotated[list[int], Several] | None
     sentences: Annotated[int, Field(ge=10)]
-    canaries: Annotated[dict[str, Any], Parsed]
-    held_out: Share
-    seed: Seed
-    noise_seed: Seed | None
-    processes: Count
-    out: Annotated[str, Field(min_length=1)]
+    planted: Annotated[dict[str, Any], Parsed]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -82,22 +58,13 @@ class Frontier(Parameters):
         return self
 
     def _arms(self, corpus: "Corpus") -> dict[str, Any]:
-        words = {"name": "laplace", "vectors": self.vectors, "noise_seed": self.noise_seed}
-        arms: dict[str, Any] = {f"words-{keep:g}": words | {"keep": keep} for keep in sorted(self.keep or ())[::-1]}
-        private = self.model_dump(include={"delta", "records_per_user", "noise_seed"})
-        private |= {"name": "dp-sgd", "learning_rate": self.private_learning_rate}
-        for unit, size in (("record", self.batch_size), ("user", max(1, self.batch_size // self.records_per_user))):
-            for epsilon in sorted(getattr(self, f"{unit}_epsilon") or (), reverse=True):
-                arms[f"dp-{unit}-{epsilon:g}"] = private | {"epsilon": epsilon, "unit": unit, "batch_size": size}
-        hide = "attribute" if corpus.attributes and not corpus.users else "user"
         for name in ("adversarial", "triplet"):
             if getattr(self, name) and not (corpus.users or corpus.attributes):
                 raise PrivlensError(
                     f"The {name} regularizer hides a record's author or attribute. Name that column, as in "
                     f"-p user author, or leave the regularizer out with -p {name} None."
                 )
-            weights = sorted(getattr(self, name) or ())
-            arms |= {f"{name}-{weight:g}": {"name": name, "weight": weight, "hide": hide} for weight in weights}
+        arms = self._by_strength("user" if corpus.users else "attribute")
         pooling = {"name": "style-pooling", **(self.pooling or {})}
         arms |= {f"rewriting-{value:g}": pooling | {"deboost": value} for value in sorted(self.deboost or ())}
         arms |= {name: _COMPRESSION[name] for name in self.compression or ()}
@@ -113,37 +80,25 @@ class Frontier(Parameters):
             raise PrivlensError("There is no protection to compare. Give one a strength, as in: -p keep 0.5.")
         return arms
 
-    def _corpus(self) -> "Corpus":
-        from privlens.data.corpus import load_corpus
-        from privlens.data.sample import sample_corpus
-
-        if self.corpus is None:
-            sample = sample_corpus(since=1900, user="president", attribute="party")
-            return sample.select(range(0, len(sample), 5))
-        reading = self.model_dump(include={"text", "user", "attribute", "label", "record", "encoding", "quoted"})
-        return load_corpus(self.corpus, **reading, on_disk=True)
-
     def study(self) -> "Study":
         """The study, checked and not yet run. The cheap checks come first."""
         from privlens.audits.audit import CanaryAudit
         from privlens.audits.canaries import Canaries
         from privlens.lenses.lens import build_lenses
-        from privlens.models.loading import find_model
         from privlens.study.folder import check_folder
         from privlens.study.study import Study
 
         check_folder(Path(self.out).expanduser(), "study")
-        canaries = Canaries(**{"seed": self.seed} | self.canaries)
+        canaries = Canaries(**{"seed": self.seed} | self.planted)
         usual = ["accuracy", *_FOR_ALL] if self.label else ["perplexity", "exposure", "tab", *_FOR_ALL]
         sizes = dict.fromkeys(["sentences", "records", "train_sentences", "test_sentences"], self.sentences)
         sizes |= {"words": 20 * self.sentences, "chunk_words": self.chunk_words}
         measures = build_lenses([*(self.measures or usual), *(self.more_measures or ())], **sizes)
-        arms = self._arms(corpus := self._corpus())
-        language = "masked-lm" if find_model(self.model).has_head("MaskedLM") else "causal-lm"
+        arms = self._arms(corpus := self._corpus("party"))
         shared = {"model", "steps", "batch_size", "learning_rate", "chunk_words", "seeds", "limit", "annotations"}
         return Study(
             corpus,
-            task={"name": "classification" if self.label else language, "long_texts": self.long_texts},
+            task={"name": "classification" if self.label else self._language_task(), "long_texts": self.long_texts},
             arms=arms,
             measures=measures,
             canaries=canaries if any(isinstance(lens, CanaryAudit) for lens in measures) else None,

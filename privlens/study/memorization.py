@@ -5,57 +5,32 @@
 # %% auto #0
 __all__ = ['Memorization']
 
-# %% ../../nbs/api/study/memorization.ipynb #6edfc1fd
+# %% ../../nbs/api/study/memorization.ipynb #a40716d8
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..runtime.settings import Count, Positive, Seed, Share
-from .parameters import Parameters, Several, Spec, Strengths
+from ..runtime.settings import Count, Seed
+from .parameters import Several, Spec
+from .strengths import Strengths
 
 if TYPE_CHECKING:
     from privlens.study.study import Study
 
-# %% ../../nbs/api/study/memorization.ipynb #b139564b
-class Memorization(Parameters):
+# %% ../../nbs/api/study/memorization.ipynb #5085c8fb
+class Memorization(Strengths):
     """The recipe's parameters, which its notebook explains."""
 
-    corpus: str | None
-    text: str | None
-    user: str | None
-    attribute: str | None
-    encoding: str | None
-    quoted: bool | None
-    model: str
-    adversarial: Strengths
-    triplet: Strengths
     hide: Literal["user", "attribute"]
-    record_epsilon: Strengths
-    user_epsilon: Strengths
-    delta: Share
-    records_per_user: Count
-    keep: Annotated[list[Share], Several] | None
-    vectors: str
     template: str
     repetitions: Annotated[list[Count], Several, Field(min_length=1)]
     canaries: Count
     never_inserted: Count
     coin_flips: Seed
-    steps: Count
-    batch_size: Count
-    learning_rate: Positive | None
-    private_learning_rate: Positive | None
-    chunk_words: Count
-    long_texts: Literal["cut", "window"]
     dropout: Annotated[float, Field(ge=0, lt=1)] | None
     controls: Annotated[list[Literal["baseline", "reseeded"]], Several]
     measures: Annotated[list[Spec], Several]
-    held_out: Share
-    seed: Seed
-    noise_seed: Seed | None
-    processes: Count
-    out: Annotated[str, Field(min_length=1)]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -65,29 +40,9 @@ class Memorization(Parameters):
             raise ValueError("This recipe needs to know the authors. Name their column, as in: -p user author.")
         return self
 
-    def _arms(self, learning_rate: float | None) -> dict[str, Any]:
-        arms: dict[str, Any] = {}
-        for name in ("adversarial", "triplet"):
-            arms |= {
-                f"{name}-{w:g}": {"name": name, "weight": w, "hide": self.hide}
-                for w in sorted(getattr(self, name) or ())
-            }
-        shared = self.model_dump(include={"delta", "records_per_user", "noise_seed"})
-        shared |= {"name": "dp-sgd", "learning_rate": self.private_learning_rate or learning_rate}
-        for unit, batch_size in (
-            ("record", self.batch_size),
-            ("user", max(1, self.batch_size // self.records_per_user)),
-        ):
-            for epsilon in sorted(getattr(self, f"{unit}_epsilon") or (), reverse=True):
-                arms[f"dp-{unit}-{epsilon:g}"] = shared | {"epsilon": epsilon, "unit": unit, "batch_size": batch_size}
-        words = {"name": "laplace", "vectors": self.vectors, "noise_seed": self.noise_seed}
-        return arms | {f"words-keep-{keep:g}": words | {"keep": keep} for keep in sorted(self.keep or (), reverse=True)}
-
     def study(self) -> "Study":
         """The study, checked and not yet run. The cheap checks come first."""
         from privlens.audits.canaries import Canaries
-        from privlens.data.corpus import load_corpus
-        from privlens.data.sample import sample_corpus
         from privlens.lenses.lens import build_lenses
         from privlens.models.loading import find_model
         from privlens.study.folder import check_folder
@@ -95,24 +50,16 @@ class Memorization(Parameters):
 
         check_folder(Path(self.out).expanduser(), "study")
         planted = self.model_dump(include={"template", "repetitions", "coin_flips", "seed"})
-        canaries = Canaries(**planted, count=self.canaries, controls=self.never_inserted)
+        canaries = Canaries(**planted, count=self.canaries, never_inserted=self.never_inserted)
         measures = build_lenses(self.measures, chunk_words=self.chunk_words, words=20_000)
-        reading = self.model_dump(include={"text", "user", "attribute", "encoding", "quoted"})
-        corpus = (
-            sample_corpus(since=1900, user="president")
-            if self.corpus is None
-            else load_corpus(self.corpus, **reading, on_disk=True)
-        )
-        if self.corpus is None:
-            corpus = corpus.select(range(0, len(corpus), 5))
         source = find_model(self.model)
         rate = self.learning_rate or (
             1.28 / source.config.hidden_size if source.config.model_type == "privlens-lstm" else None
         )
         return Study(
-            corpus,
-            task={"name": "masked-lm" if source.has_head("MaskedLM") else "causal-lm", "long_texts": self.long_texts},
-            arms=self._arms(rate),
+            self._corpus(),
+            task={"name": self._language_task(), "long_texts": self.long_texts},
+            arms=self._by_strength(self.hide),
             measures=measures,
             canaries=canaries,
             learning_rate=rate,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from privlens.study.private import DPSGD
     from privlens.study.study import Study
 
-# %% ../../nbs/api/study/private_finetuning.ipynb #b78bbf80
+# %% ../../nbs/api/study/private_finetuning.ipynb #65ca53f6
 def _two_centuries(corpus: "Corpus", each: int = 6000) -> "Corpus":
     """As many paragraphs of the 1800s as of the 1900s: clipping favours a commoner label."""
     parts = [[n for n, label in enumerate(corpus.labels or ()) if label == name] for name in ("1800s", "1900s")]
@@ -56,8 +56,8 @@ class PrivateFinetuning(Parameters):
     epochs: Positive | None
     batch_size: Count | None
     micro_batch_size: Count | None
+    private_learning_rate: Positive | None
     learning_rate: Positive | None
-    baseline_learning_rate: Positive | None
     dropout: Annotated[float, Field(ge=0, lt=1)] | None
     freeze: Seed | None
     lora: Count | None
@@ -106,7 +106,7 @@ class PrivateFinetuning(Parameters):
 
         given = self.model_dump(include={"delta", "unit", "records_per_user", "noise_seed"})
         given |= {name: self._get(name) for name in ("clip_norm", "accountant") if self._get(name)}
-        rate = self.learning_rate or (paper_length(self.preset, row).learning_rate if self.preset else 1e-3)
+        rate = self.private_learning_rate or (paper_length(self.preset, row).learning_rate if self.preset else 1e-3)
         return DPSGD(epsilon=epsilon, epochs=self._epochs(row), learning_rate=rate, **given)
 
     def _arms(self) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class PrivateFinetuning(Parameters):
             measures=self.measures or self._measures(),
             epochs=self.epochs or (self._epochs("finetune") if self.preset else 1),
             batch_size=self._get("batch_size"),
-            learning_rate=self.baseline_learning_rate,
+            learning_rate=self.learning_rate,
             dropout=self._get("dropout"),
             **self.model_dump(include={"micro_batch_size", "freeze", "lora", "controls", "held_out", "seed"}),
         )

@@ -18,7 +18,7 @@ from ..runtime.plugins import has_source, identity
 from ..runtime.settings import Settings
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/protections.ipynb #e057977f
+# %% ../../nbs/api/study/protections.ipynb #6c3fd73d
 class Protection(Settings):
     """Subclass it and define `rewrite`, `training` or both. Its settings are typed fields, as in a dataclass."""
 
@@ -38,7 +38,7 @@ class Protection(Settings):
         return texts
 
     def training(self) -> Mapping[str, Any]:
-        """Parts of the loop to replace: `objective`, `sampler` or `gradient_rule`, each by name and settings."""
+        """Parts of the loop to replace: `objective`, `sampler`, `gradient_rule` or `regularizer`, each by its spec."""
         return {}
 
     def guarantee(self) -> Guarantee:

@@ -61,7 +61,7 @@ class _Design(Schedule):
     controls: tuple[Literal["baseline", "reseeded"], ...]
     show_text: bool
 
-# %% ../../nbs/api/study/study.ipynb #c5b4eb7d
+# %% ../../nbs/api/study/study.ipynb #ab4cedf9
 def _canaries(given: object, lenses: Sequence[Lens], seed: int) -> Canaries | None:
     """The one set of canaries that is planted and audited."""
     audits = [lens for lens in lenses if isinstance(lens, CanaryAudit)]
@@ -140,7 +140,7 @@ class Study:
             usual if measures is None else measures,
             **shared,
             record_words=min(32, design.chunk_words),
-            show_values=design.show_text,
+            show_text=design.show_text,
         )
         planted = _canaries(canaries, lenses, design.seed)
         self._lenses, read = (
@@ -251,6 +251,7 @@ class Study:
     def _settings(self) -> dict[str, Any]:
         first = self._plan.finals[self._plan.arms[0].name].settings
         settings = first.model_dump(include={"learning_rate", "eval_every", "steps"})
+        settings["from_scratch"] = first.from_scratch or getattr(self._source.config, "untrained", False)
         measures = {lens.name: lens.model_dump(mode="json") for lens in self._lenses}
         task = spec_of(self._task)
         return self._design.model_dump() | settings | {"model": self._source.name, "task": task, "measures": measures}

@@ -12,7 +12,7 @@ import pandas as pd
 
 from .findings import listed
 
-# %% ../../nbs/api/study/style_findings.ipynb #5892de79
+# %% ../../nbs/api/study/style_findings.ipynb #c02d4691
 def _rows(table: pd.DataFrame, measure: str) -> tuple[Any, list[Any]]:
     """The baseline's row of a measure, and those of the other arms that write text."""
     rows: list[Any] = list(table[(table.measure == f"style.{measure}") & (table.reference == "baseline")].itertuples())
@@ -55,7 +55,7 @@ def _concealment(table: pd.DataFrame) -> list[str]:
     second = f"An attacker can train a classifier on the rewrites. Its accuracy is {_changes(again)}."
     if above := [row.arm for row in again if row.low > row.floor]:
         second += f" It is still above chance for {'every arm' if len(above) == len(again) > 1 else listed(above)}."
-    baseline, rows = _rows(table, "author_accuracy.retrained")
+    baseline, rows = _rows(table, "author_attribute_accuracy.retrained")
     if baseline is None:
         return [first, second]
     third = f"From all of an author's test texts together, that accuracy is {_ranged(baseline)} on originals."

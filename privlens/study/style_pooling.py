@@ -17,14 +17,14 @@ from .parameters import Parameters, Several
 if TYPE_CHECKING:
     from privlens.study.style_study import StyleStudy
 
-# %% ../../nbs/api/study/style_pooling.ipynb #f71e4737
+# %% ../../nbs/api/study/style_pooling.ipynb #b331a0c6
 class StylePooling(Parameters):
     """The recipe's parameters, which its notebook explains."""
 
     corpus: str | None
     text: str | None
     attribute: str | None
-    task: str | None
+    label: str | None
     user: str | None
     domains: Annotated[list[str], Several] | None
     misspell: bool
@@ -58,8 +58,8 @@ class StylePooling(Parameters):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.corpus is None and (self.text or self.attribute or self.task or self.user):
-            raise ValueError("text, attribute, task and user describe a corpus. Give `corpus` too.")
+        if self.corpus is None and (self.text or self.attribute or self.label or self.user):
+            raise ValueError("text, attribute, label and user describe a corpus. Give `corpus` too.")
         if self.misspell and self.attribute:
             raise ValueError("misspell deals the records into domains of its own. Leave out `attribute`.")
         if self.corpus is not None and not (self.attribute or self.misspell):
@@ -103,7 +103,7 @@ class StylePooling(Parameters):
         if self.corpus is None:
             corpus = sample_corpus(since=1961, attribute="century", label="party")
         else:
-            corpus = load_corpus(self.corpus, label=self.task, **reading)
+            corpus = load_corpus(self.corpus, label=self.label, **reading)
         sizes = {
             "steps",
             "pretraining_steps",

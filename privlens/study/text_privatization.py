@@ -16,7 +16,7 @@ from .parameters import Parameters, Several, Spec
 if TYPE_CHECKING:
     from privlens.study.study import Study
 
-# %% ../../nbs/api/study/text_privatization.ipynb #7160a50c
+# %% ../../nbs/api/study/text_privatization.ipynb #ce2b509b
 _USUAL: dict[str, Any] = {"model": "google/bert_uncased_L-2_H-128_A-2", "keep": [0.5, 0.3, 0.1], "from_scratch": False}
 _USUAL |= {"steps": 150, "batch_size": 16, "chunk_words": 64, "sentences": 1000, "held_out": 0.15}
 PAPER: dict[str, Any] = {"model": "google-bert/bert-base-uncased", "from_scratch": True, "next_sentence": True}
@@ -37,7 +37,7 @@ class TextPrivatization(Parameters):
     model: str | None
     from_scratch: bool | None
     next_sentence: bool | None
-    checkpoints: Annotated[list[str], Several] | None
+    trained: Annotated[list[str], Several] | None
     mechanism: Spec
     vectors: str | None
     unit: Literal["word", "piece"]
@@ -117,6 +117,6 @@ class TextPrivatization(Parameters):
         sizes = ("steps", "epochs", "batch_size", "micro_batch_size", "chunk_words", "eval_every", "learning_rate")
         passed = {name: self._get(name) for name in (*sizes, "model", "from_scratch", "held_out", "seed", "seeds")}
         task = "masked-lm+next-sentence" if self._get("next_sentence") else "masked-lm"
-        trained = {f"checkpoint-{n}": Trained(model=model) for n, model in enumerate(self.checkpoints or (), 1)}
+        trained = {f"trained-{n}": Trained(model=model) for n, model in enumerate(self.trained or (), 1)}
         shown: dict[str, Any] = {"measures": lenses, "annotations": self.annotations, "show_text": self.show_text}
         return Study(corpus, arms=self._arms() | trained, task=task, **shown | passed)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEMBERSHIP_SCORES', 'title_of']
 
-# %% ../../nbs/api/study/titles.ipynb #a488f8a5
+# %% ../../nbs/api/study/titles.ipynb #39beeb12
 _TITLES = {
     "perplexity": "Held-out perplexity",
     "accuracy": "Held-out accuracy",
@@ -32,8 +32,8 @@ _TITLES = {
     "style.attribute_accuracy.retrained": "Group found, if retrained",
     "style.attribute_entropy": "Entropy of the belief",
     "style.attribute_entropy.retrained": "Entropy, if retrained",
-    "style.author_accuracy": "Group found for whole authors",
-    "style.author_accuracy.retrained": "For whole authors, if retrained",
+    "style.author_attribute_accuracy": "Group found for whole authors",
+    "style.author_attribute_accuracy.retrained": "For whole authors, if retrained",
     "style.task_accuracy": "Accuracy of the task",
     "style.tpr_gap": "TPR-gap of the task",
     "style.bleu": "BLEU against the source",

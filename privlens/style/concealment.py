@@ -43,7 +43,7 @@ def balanced_accuracy(belief: Array, truth: Array, units: Array) -> Row:
         "floor": 1 / len(sizes),
     }
 
-# %% ../../nbs/api/style/concealment.ipynb #e9814cc9
+# %% ../../nbs/api/style/concealment.ipynb #83ba2440
 def attribute_rows(belief: Array, test: Part, ending: str, authors: bool) -> Iterator[Row]:
     """Accuracy, entropy and, with `authors`, the accuracy for each author."""
     yield {"measure": f"style.attribute_accuracy{ending}", **balanced_accuracy(belief, test.domains, test.units)}
@@ -53,7 +53,10 @@ def attribute_rows(belief: Array, test: Part, ending: str, authors: bool) -> Ite
     if authors:
         sums = pd.DataFrame(belief).groupby([test.units, test.domains]).sum()
         units, domains = (sums.index.get_level_values(level).to_numpy() for level in (0, 1))
-        yield {"measure": f"style.author_accuracy{ending}", **balanced_accuracy(sums.to_numpy(), domains, units)}
+        yield {
+            "measure": f"style.author_attribute_accuracy{ending}",
+            **balanced_accuracy(sums.to_numpy(), domains, units),
+        }
 
 # %% ../../nbs/api/style/concealment.ipynb #f42ea0ef
 def _gap(counts: Array) -> Any:

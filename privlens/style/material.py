@@ -67,7 +67,7 @@ class Material:
     markers: set[str]
     skipped: dict[str, int]
 
-# %% ../../nbs/api/style/material.ipynb #0ed548bb
+# %% ../../nbs/api/style/material.ipynb #47bb989a
 MOST_DOMAINS, MOST_LABELS = 20, 100
 
 
@@ -87,8 +87,9 @@ def _domains(corpus: Corpus, wanted: Sequence[str] | None) -> list[str]:
             "values into groups, such as age bands."
         )
     for name in (name for name in found if name not in present):
-        others = f" The attribute's values are: {', '.join(present)}." if 0 < len(present) <= MOST_DOMAINS else ""
-        raise PrivlensError(f"The domain {name!r} is empty: no record with text has that attribute.{others}")
+        raise PrivlensError(
+            f"The domain {name!r} is empty: no record with text has that attribute. Check its spelling."
+        )
     if len(found) < 2:
         raise PrivlensError(
             f"Style pooling needs two domains or more, and there {'is only one' if found else 'are none'}. Give text "

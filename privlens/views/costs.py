@@ -5,25 +5,25 @@
 # %% auto #0
 __all__ = ['cost_measures', 'costs', 'recalls']
 
-# %% ../../nbs/api/views/costs.ipynb #eaf9dd4e
+# %% ../../nbs/api/views/costs.ipynb #aae2d9b9
 import pandas as pd
 
 from ..study.results import Results
 from .sheet import Sheet
-from .theme import arm_styles, error_bars, panels, plain
+from .theme import arm_styles, error_bars, measure_title, panels, plain
 
-# %% ../../nbs/api/views/costs.ipynb #c2784d87
+# %% ../../nbs/api/views/costs.ipynb #2e7d7ac6
 _COSTS = {
     "size.nonzero": ("Weights that are not zero (millions)", 1e-6),
     "latency": ("Latency (ms for one sequence)", 1),
 }
-_UTILITIES = {"accuracy": "Held-out accuracy", "perplexity": "Held-out perplexity"}
+_UTILITIES = ("accuracy", "perplexity")
 
 
 def cost_measures(table: pd.DataFrame) -> list[str]:
     """The costs that can be drawn against a utility."""
     present = set(table.measure)
-    return [measure for measure in _COSTS if measure in present] if present & _UTILITIES.keys() else []
+    return [measure for measure in _COSTS if measure in present] if present & {*_UTILITIES} else []
 
 
 def costs(results: Results) -> Sheet:
@@ -39,7 +39,7 @@ def costs(results: Results) -> Sheet:
                 points = {"x": (cost.value * scale).tolist(), "y": score.value.tolist(), "mode": "markers"}
                 sheet.add(panel, **style, **points, error_y=error_bars(score, style), error_x=error_bars(cost, style))
         sheet.axis("x", title, panel)
-    return sheet.axis("y", _UTILITIES[utility])
+    return sheet.axis("y", measure_title(utility))
 
 
 def recalls(results: Results) -> Sheet:

@@ -18,14 +18,17 @@ from ..study.results import Results
 from .sheet import Sheet
 from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
-# %% ../../nbs/api/views/frontier.ipynb #91ac3d8e
+# %% ../../nbs/api/views/frontier.ipynb #41140a56
 def _looks(results: Results, points: pd.DataFrame) -> dict[str, dict[str, Any]]:
     """Each arm's look: filled with a formal guarantee and open without, under two headings in the legend."""
     styles, looks = arm_styles(results.guarantees), {}
     formal = points.guarantee != NO_GUARANTEE
     for heading, names in (("Formal guarantee", points.index[formal]), ("No guarantee", points.index[~formal])):
         for arm in names:
-            style, promise = styles[arm], f"<br><sub>{plain(points.guarantee[arm])}</sub>" * bool(formal[arm])
+            style, promise = (
+                styles[arm],
+                f"<br><span style='font-size:10px'>{plain(points.guarantee[arm])}</span>" * bool(formal[arm]),
+            )
             symbol = style["marker"]["symbol"].removesuffix("-open") + "-open" * (not formal[arm])
             marker = style["marker"] | {"symbol": symbol, "size": 11, "line": {"width": 0 if formal[arm] else 2}}
             looks[arm] = style | {"marker": marker, "legendrank": len(looks), "name": style["name"] + promise}
@@ -36,7 +39,7 @@ def _looks(results: Results, points: pd.DataFrame) -> dict[str, dict[str, Any]]:
 def chart(results: Results, frontiers: Mapping[str, pd.DataFrame], limit: float) -> Sheet:
     """A panel for each leak's frontier. Perplexity is drawn as a multiple of the baseline's."""
     times, columns = utility_of(results._whole.table) == "perplexity", min(2, len(frontiers))
-    sheet = panels([""] * len(frontiers), columns, 340 if len(frontiers) > 2 else 440, across=0.1, between=70)
+    sheet = panels([""] * len(frontiers), columns, 340 if len(frontiers) > 2 else 440, across=0.1, between=85)
     for panel, (measure, points) in enumerate(frontiers.items()):
         points = points.assign(**{end: points[end] + times for end in ("cost", "cost_low", "cost_high")})
         front = points[points.front].sort_values("cost")
@@ -59,7 +62,7 @@ def chart(results: Results, frontiers: Mapping[str, pd.DataFrame], limit: float)
         sheet.axis("y", measure_title(measure), panel)
         across = log_axis(points.cost) | {"ticksuffix": "×"} if times else {"tickformat": ".0%"}
         sheet.axis("x", "Perplexity against the baseline's" if times else "Share of accuracy lost", panel, **across)
-    legend = {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "tracegroupgap": 0}
+    legend = {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "tracegroupgap": 2}
     return sheet.update(legend=legend, margin={"t": 30, "r": 190})
 
 

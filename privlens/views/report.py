@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['marked', 'write_report']
 
-# %% ../../nbs/api/views/report.ipynb #e9066adc
+# %% ../../nbs/api/views/report.ipynb #7227b5a1
 import html
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ from plotly.offline import get_plotlyjs
 
 from ..runtime.files import write_text
 from ..study.findings import probe_table
-from ..study.pareto import leak_measures
+from ..study.pareto import leak_digits, leak_measures
 from ..study.results import Results
 from ..study.seeds import without_later_seeds
 from ..study.titles import title_of
@@ -25,7 +25,7 @@ from .figures import available, only
 from .sections import SECTIONS, STYLE_CURVES, main_figures
 from .theme import asset
 
-# %% ../../nbs/api/views/report.ipynb #e0f85dde
+# %% ../../nbs/api/views/report.ipynb #6da1fcad
 def _sections(results: Results) -> list[dict[str, str]]:
     figures = available(results)
     sections = SECTIONS | ({"curves": STYLE_CURVES} if "dev_content" in results.curves else {})
@@ -69,7 +69,7 @@ def _standings(results: Results) -> str:
 
     def ranged(points: pd.DataFrame, name: str, form: str) -> list[str]:
         return [
-            f"{value:{form}}" + f" ({low:{form}} to {high:{form}})" * bool(low < high)
+            f"{value:{form}}" + f" ({low:{form}}\xa0to\xa0{high:{form}})" * bool(low < high)
             for value, low, high in points[[name, f"{name}_low", f"{name}_high"]].to_numpy()
         ]
 
@@ -79,7 +79,7 @@ def _standings(results: Results) -> str:
     points = next(iter(found.values()))
     table = points[["guarantee", "seeds"]].assign(cost=ranged(points, "cost", "+,.0%"), within=points.within)
     for measure, own in found.items():
-        table[title_of(measure)] = pd.Series(ranged(own, "leak", ".1f" if own.leak.max() > 2 else ".3f"), own.index)
+        table[title_of(measure)] = pd.Series(ranged(own, "leak", f".{leak_digits(own)}f"), own.index)
     table = table.rename(columns={"within": "within the limit"}).reset_index()
     return table.to_html(index=False, na_rep="", border=0)
 

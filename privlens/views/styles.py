@@ -16,7 +16,7 @@ from .leaks import side_by_side
 from .sheet import Sheet
 from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
-# %% ../../nbs/api/views/styles.ipynb #54da1ed7
+# %% ../../nbs/api/views/styles.ipynb #639e6b29
 _ATTACKS = ("style.attribute_accuracy", "style.attribute_accuracy.retrained")
 _GREY = {"mode": "lines", "line": {"color": "#cccccc", "width": 1}, "hoverinfo": "skip"}
 
@@ -87,7 +87,7 @@ def available(results: Results) -> dict[str, Callable[[], Sheet]]:
         figures["concealment"] = partial(concealment, results, against)
     if tasks := [measure for measure in ("style.tpr_gap", "style.task_accuracy") if measure in present]:
         figures["fairness"] = partial(fairness, results, tasks)
-    attacks = ("attribute_accuracy", "attribute_entropy", "author_accuracy")
+    attacks = ("attribute_accuracy", "attribute_entropy", "author_attribute_accuracy")
     panelled = {
         "attackers": [f"{name}{ending}" for ending in ("", ".retrained") for name in attacks],
         "markers": [*(f"markers.{name}" for name in ("corrected", "remaining", "removed", "spread")), "bleu.clean"],
