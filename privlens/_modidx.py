@@ -1281,6 +1281,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'privlens/privacy/statement.py'),
                                             'privlens.privacy.statement.write_statement': ( 'api/privacy/statement.html#write_statement',
                                                                                             'privlens/privacy/statement.py')},
+            'privlens.runtime.collector': { 'privlens.runtime.collector.collect_seldom': ( 'api/runtime/collector.html#collect_seldom',
+                                                                                           'privlens/runtime/collector.py')},
             'privlens.runtime.device': { 'privlens.runtime.device.World': ('api/runtime/device.html#world', 'privlens/runtime/device.py'),
                                          'privlens.runtime.device.World.add_up': ( 'api/runtime/device.html#world.add_up',
                                                                                    'privlens/runtime/device.py'),

@@ -6,7 +6,7 @@
 __all__ = ['app', 'Out', 'Encoding', 'Quoted', 'demo', 'run', 'privatize', 'rewrite', 'compare', 'budget', 'inspect', 'report',
            'lab', 'main']
 
-# %% ../nbs/api/cli.ipynb #53ef1080
+# %% ../nbs/api/cli.ipynb #2abfaf09
 import json
 import sys
 import textwrap
@@ -17,6 +17,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
+from .runtime.collector import collect_seldom
 from .runtime.errors import PrivlensError, WorkerError
 
 # %% ../nbs/api/cli.ipynb #7fd90185
@@ -261,7 +262,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     results.report()
     _show(results)
 
-# %% ../nbs/api/cli.ipynb #2ffcfb12
+# %% ../nbs/api/cli.ipynb #2fa87e32
 @app.command(context_settings={"ignore_unknown_options": True})
 def lab(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[DIR] [--OPTION]...", show_default=False)] = None,
@@ -279,6 +280,7 @@ def lab(
 
 def main() -> None:
     """Run the command in `sys.argv`."""
+    collect_seldom()
     for stream in (sys.stdout, sys.stderr):  # a console that lacks ε must not stop the work
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

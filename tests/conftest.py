@@ -10,7 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from privlens.runtime.collector import collect_seldom
+
 os.environ.setdefault("TQDM_DISABLE", "1")
+collect_seldom()
 
 ROOT = Path(__file__).parents[1]
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"

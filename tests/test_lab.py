@@ -116,6 +116,10 @@ def test_the_views_of_the_stored_demo(page, tmp_path):
             probes.get_by_text("Less the reference").click()
         with changes(attention):
             drag(attention, 200)
+        frontier = page.locator(".jp-OutputArea-output > .privlens-view-frontier")
+        with changes(frontier):
+            drag(frontier, 200)
+        expect(frontier).not_to_contain_text("at most 20% worse")
         explorer = page.locator(".jp-OutputArea-output > .privlens").first
         explorer.locator(".lm-TabBar-tab", has_text="Layers").click()
         with changes(explorer):

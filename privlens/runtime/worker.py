@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EVENT', 'serve']
 
-# %% ../../nbs/api/runtime/worker.ipynb #4cf84764
+# %% ../../nbs/api/runtime/worker.ipynb #224f6a01
 import json
 import os
 import sys
@@ -15,12 +15,13 @@ import traceback
 import warnings
 from pathlib import Path
 
+from .collector import collect_seldom
 from .errors import PrivlensError, PrivlensWarning
 from .files import read_json, write_json
 from .plugins import resolve
 from .progress import Event, send_events_to
 
-# %% ../../nbs/api/runtime/worker.ipynb #0ae7ce18
+# %% ../../nbs/api/runtime/worker.ipynb #f63101d4
 EVENT = "privlens-event "
 
 
@@ -50,6 +51,7 @@ def _work(folder: Path) -> None:
 
 def serve(folder: Path) -> None:
     """Run the job in `folder` as one of torchrun's workers."""
+    collect_seldom()
     threading.Thread(target=_stop_with_launcher, daemon=True).start()
     send_events_to(_report)
     show = warnings.showwarning

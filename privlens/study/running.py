@@ -110,13 +110,15 @@ def recipe_study(recipe: str, parameters: Mapping[str, Any], out: Path, method: 
     typed = _typed(recipe, _with_out(parameters, out))
     return typed.study(), typed.processes
 
-# %% ../../nbs/api/study/running.ipynb #c68ceaa5
+# %% ../../nbs/api/study/running.ipynb #91738c3c
 class _ThisPython(AsyncKernelManager):
     @property
     def kernel_spec(self) -> KernelSpec:
         """This interpreter."""
         argv = [sys.executable, "-Xfrozen_modules=off", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        return KernelSpec(argv=[*argv, "--IPKernelApp.log_level=ERROR"], language="python", display_name="privlens")
+        start = "from privlens.runtime.collector import collect_seldom; collect_seldom()"
+        argv += ["--IPKernelApp.log_level=ERROR", f"--IPKernelApp.code_to_run={start}"]
+        return KernelSpec(argv=argv, language="python", display_name="privlens")
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         """Start it, and pass SIGTERM on to it, so that its run saves a checkpoint."""
