@@ -182,6 +182,8 @@ def test_the_audits_see_a_leak_without_protection_and_none_under_dp(results):
     assert plain.low["membership.loss.auc"] > 0.7 and plain.value["audited_epsilon"] > 1
     assert plain.low["author.accuracy"] > 2 * plain.floor["author.accuracy"] and plain.value["attribute.accuracy"] > 0.6
     assert private.value["exposure.x1"] < 4 and private.value["tab.x1"] == 0  # 50 copies are more than one record
+    assert plain.floor["exposure"] == pytest.approx(np.log2(1000 / np.arange(1, 1001)).mean())
+    assert private.high["tab.x1"] == pytest.approx(1 - 0.025 ** (1 / private.n["tab.x1"]))
     assert abs(private.value["membership.loss.auc"] - 0.5) < 0.12
     assert private.value["audited_epsilon"] < 1 < private.claimed["audited_epsilon"]  # restated at the smaller δ
     for arm in results.guarantees:

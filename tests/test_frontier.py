@@ -13,7 +13,9 @@ from conftest import ROOT, trained_text
 from scipy import stats
 
 from privlens import Guarantee, PrivlensError, Rewriter, Study, load_results, stored_results, widgets
-from privlens.study.pareto import advice, frontier, judged, skill_changes
+from privlens.lenses.intervals import few, ratio, resampled_sums
+from privlens.study.measuring import _pair
+from privlens.study.pareto import advice, frontier, judged, skill_changes, summarize_frontier
 from privlens.study.results import COLUMNS
 from privlens.study.running import recipe_study
 from privlens.study.seeds import pooled
@@ -58,8 +60,12 @@ def test_overlapping_intervals_are_not_ranked():
     assert re.search(r"cannot be told which of a \(.*\) and b \(.*\) leaks least", said([0.9, 0.6, 0.63, 0.1, 0]))
     assert "cannot be told which of a" in said([0.9, 0.5, 0.3, 0.1, 0], floor=0.5)  # below chance is no better
     assert "no clear leak even without protection" in said([0.51, 0.5, 0.5, 0.5, 0.5], floor=0.5)
-    assert "With a formal guarantee, b (" in said([0.9, 0.6, 0.7, 0.1, 0], guarantee=["none", "none", *"εεε"])
+    assert "(per word, which need not cover this leak), b (" in said(
+        [0.9, 0.6, 0.7, 0.1, 0], guarantee=["none"] * 2 + ["ε per word"] * 3
+    )
     assert "No arm with a formal guarantee" in said([0.9, 0.6, 0.7, 0.1, 0], guarantee=["none"] * 4 + ["ε"])
+    one_noisy = points_of([0, 0.1, 0.1], [6, 2, 2.1]).assign(leak_low=[5.5, 0, 1.9], leak_high=[6.5, 5.8, 2.3])
+    assert judged(one_noisy, 0.2).least.tolist() == [False, True, True]
     without_intervals = points_of([0, 0.1], [0.9, 0.1]).assign(leak_low=np.nan, leak_high=np.nan)
     assert judged(without_intervals, 0.2).least.all()
 
@@ -83,6 +89,53 @@ def test_each_seed_pays_against_its_own_baseline(utility):
     assert list(found.index) == ["baseline", "a"] and list(found.seeds) == [3, 3]
     assert found.loc["a", ["cost", "cost_low", "cost_high"]].tolist() == pytest.approx(expected)
     assert found.loc["baseline", ["cost", "cost_low", "cost_high"]].tolist() == [0, 0, 0]
+
+
+def made_up(**measures):
+    """A table and its arms, from each measure's values for baseline, a and b."""
+    rows = [
+        {"arm": arm, "measure": name.replace("_", "."), "value": value, "low": value - 0.01, "high": value + 0.01}
+        | {"difference": value - values[0], "ratio_low": value / values[0], "ratio_high": value / values[0]}
+        | {"floor": 0.85 if name == "accuracy" else 0.5, "seed": 0, "protection": "some", "layer": None}
+        for name, values in measures.items()
+        for arm, value in zip(("baseline", "a", "b"), values, strict=True)
+    ]
+    return pd.DataFrame(rows), {row["arm"]: {"protection": "some", "epsilon": None} for row in rows}
+
+
+def test_a_classifier_that_learnt_nothing_is_not_recommended():
+    run = made_up(accuracy=[0.95, 0.85, 0.9], membership_loss_auc=[0.8, 0.5, 0.6])
+    assert frontier(*run, None, 0.2).within.tolist() == ["yes", "at chance", "yes"]
+    assert re.search(r": b \(.*\) leaks least.*commonest label: a\.", summarize_frontier(*run, 0.2)[0])
+    run = made_up(accuracy=[0.85, 0.85, 0.8], membership_loss_auc=[0.8, 0.5, 0.6])
+    assert "Even the baseline" in summarize_frontier(*run, 0.2)[-1]
+
+
+def test_an_attack_that_overturns_the_advice_is_named():
+    same = {"perplexity": [10, 11, 11], "membership_loss_auc": [0.9, 0.55, 0.7]}
+    assert len(summarize_frontier(*made_up(**same, membership_zlib_auc=[0.8, 0.52, 0.7]), 0.2)) == 1
+    first, second = summarize_frontier(*made_up(**same, membership_zlib_auc=[0.8, 0.79, 0.6]), 0.2)
+    assert ": a (" in first and ": b (" in second
+
+
+def test_an_audit_of_ones_own_keeps_its_scale_whatever_its_name():
+    table, arms = made_up(perplexity=[10, 11, 11], author_accuracy=[5, 4, np.nan])
+    points = frontier(table.assign(leak=table.measure.map({"author.accuracy": "yes"})), arms, None, 0.2)
+    assert points.leak_high.to_dict() == {"baseline": 5.01, "a": 4.01}
+
+
+def test_the_interval_of_a_cost_is_that_of_the_ratio():
+    losses = np.random.default_rng(0).exponential(size=60)
+    base, arm = ({"measure": "perplexity", **ratio(losses + more, np.ones(60), np.exp)} for more in (0, 1))
+    _pair(arm, base, "difference")
+    assert [arm["ratio_low"], arm["ratio_high"]] == pytest.approx([np.e, np.e])
+
+
+@pytest.mark.parametrize(("count", "rate"), [(8, 0.9), (30, 0.93)])
+def test_exposures_interval_holds_as_often_as_the_guide_says(count, rate):
+    samples = np.random.default_rng(0).exponential(1.44, (1500, count))
+    found = [few(own.mean(), resampled_sums(own) / count, count, 50) for own in samples]
+    assert np.mean([one["low"] <= 1.44 <= one["high"] for one in found]) == pytest.approx(rate, abs=0.02)
 
 
 SMALL = {"steps": 3, "sentences": 30, "measures": "perplexity,exposure,membership,length", "processes": 1}
@@ -165,6 +218,19 @@ def test_a_rewriter_learns_from_the_training_text_alone(plan, run, texts):
     counted = rewriter._lexicon.counts[:, rewriter._lexicon.words.index("quxley")].sum()
     assert 0 < counted <= sum("Quxley" in words for words in clean) < 0.85 * len(texts)
     assert not Guarantee.load(run.folder / "arms/rewriting-5/model/guarantee.json").formal
+
+
+def test_a_fixed_noise_differs_between_seeds_and_repeats_between_runs(plan):
+    def seeds():
+        arms = plan(record_epsilon=8, noise_seed=5, seeds=3)._plan.arms
+        return [getattr(step, "plan", step).noise_seed for arm in arms for step in arm.steps]
+
+    assert len(found := seeds()) == 6 and len(set(found)) == 3 and found == seeds()
+
+
+def test_a_further_student_leaves_the_private_teacher_its_name(plan):
+    claims = plan(record_epsilon=8, stacks="dp-record-8+student", compression="student", seeds=1).guarantees
+    assert claims["teacher"].kind == "dp-sgd" and not claims["unprotected-teacher"].formal
 
 
 def test_a_stack_has_its_first_steps_guarantee_unless_a_later_one_was_fitted_to_the_corpus(plan):

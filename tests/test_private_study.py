@@ -106,8 +106,8 @@ def test_one_noise_multiplier_covers_every_phase_and_the_ledger_holds_them(compr
 
 def test_a_student_of_a_teacher_without_dp_has_no_guarantee(compressed):
     results = compressed[1]
-    assert [arm for arm in results.guarantees if arm.startswith("teacher")] == ["teacher", "teacher-2"]
-    for arm in ("open", "teacher-2"):
+    assert [arm for arm in results.guarantees if arm.endswith("teacher")] == ["teacher", "unprotected-teacher"]
+    for arm in ("open", "unprotected-teacher"):
         saved = Guarantee.load(results.folder / "arms" / arm / "model" / "guarantee.json")
         assert not saved.formal and saved.epsilon is None and results.table.query("arm == @arm").epsilon.isna().all()
     assert "There is no formal guarantee for open." in results.summary
@@ -219,10 +219,10 @@ def test_training_on_spends_from_the_same_budget(compressed, toy_model):
 
 def test_a_second_run_trains_nothing_and_a_lost_teacher_takes_its_students_along(compressed, tmp_path):
     folder = shutil.copytree(compressed[1].folder, tmp_path / "run")
-    shutil.rmtree(folder / "arms/teacher-2/model")
+    shutil.rmtree(folder / "arms/unprotected-teacher/model")
     again = compressed[0].run(folder)
     assert [stage for stage in again._run["done"] if stage.endswith("training")] == [
-        "teacher-2/training",
+        "unprotected-teacher/training",
         "open/training",
     ]
 

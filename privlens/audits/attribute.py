@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['attack', 'Attribute']
 
-# %% ../../nbs/api/audits/attribute.ipynb #d644a977
+# %% ../../nbs/api/audits/attribute.ipynb #ce959b36
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -19,15 +19,16 @@ from sklearn.preprocessing import StandardScaler
 from .audit import Audit, numbered, sample_each
 from .scoring import encode, starts
 from ..data.corpus import Corpus
-from ..lenses.intervals import Array, interval, resampled_sums
+from ..lenses.intervals import Array, few, resampled_sums
 from ..lenses.lens import Row
 from ..lenses.subject import Subject
+from ..runtime.errors import warn
 from ..runtime.settings import Count
 from ..training.batches import passes
 from ..training.objectives import padded_inputs
 from ..training.regularizers import is_causal, summaries
 
-# %% ../../nbs/api/audits/attribute.ipynb #d6f8ccb6
+# %% ../../nbs/api/audits/attribute.ipynb #67f499f6
 def attack(train: Array, known: Sequence[Any], test: Array, truth: Sequence[Any], units: Array | None = None) -> Row:
     """The mean recall of an attacker fitted on `train`, as a row. Its interval resamples `units`, or else records."""
     attacker = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, class_weight="balanced", max_iter=500))
@@ -39,9 +40,9 @@ def attack(train: Array, known: Sequence[Any], test: Array, truth: Sequence[Any]
         value, draws = (
             np.nanmean(sums[..., 0, :] / sums[..., 1, :], -1) for sums in (parts.sum(0), resampled_sums(parts))
         )
-    return {"n": len(right), "floor": 1 / len(set(known)), **interval(value, draws)}
+    return {"n": len(right), "floor": 1 / len(set(known)), **few(value, draws, len(parts), 1)}
 
-# %% ../../nbs/api/audits/attribute.ipynb #fb3591e8
+# %% ../../nbs/api/audits/attribute.ipynb #e0d3a4dd
 class Attribute(Audit):
     """On up to `records` records in all, of the groups that have at least `least` to train on."""
 
@@ -87,8 +88,7 @@ class Attribute(Audit):
             found[:, numbers] = torch.stack([*last, *mean]).cpu().numpy()
         return found
 
-    def measure(self, subject: Subject) -> Iterator[Row]:
-        """One or two rows for each question; `n` is the number of held-out records."""
+    def _attacks(self, subject: Subject) -> Iterator[Row]:
         views = {"accuracy": 0, "accuracy.mean": 1} if is_causal(subject.model) else {"accuracy": 1}
         for name, column, train, test in self._pairs(subject):
             fitted, scored = self._states(subject, train), self._states(subject, test)
@@ -96,3 +96,14 @@ class Attribute(Audit):
             for measure, view in views.items():
                 row = attack(fitted[view], getattr(train, column), scored[view], getattr(test, column), units)
                 yield {"measure": f"{name}.{measure}", **row}
+
+    def measure(self, subject: Subject) -> Iterator[Row]:
+        """One or two rows for each question. `n` counts the held-out records; `start` is the starting model's value."""
+        rows, before = list(self._attacks(subject)), {}
+        if subject.material.splits.train.attributes and not any("attribute" in row["measure"] for row in rows):
+            warn("The attribute is not audited: the held-out records have fewer than two of its values. Hold out more.")
+        if start := subject.start:
+            key = ["attribute", self.model_dump(), self.inputs(subject)]
+            before = start.cached(key, lambda: {row["measure"]: np.array(row["value"]) for row in self._attacks(start)})
+        for row in rows:
+            yield row | ({"start": float(before[row["measure"]])} if row["measure"] in before else {})

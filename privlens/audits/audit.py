@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Audit', 'RecordAudit', 'CanaryAudit', 'sample', 'few_of_each', 'sample_each', 'numbered']
 
-# %% ../../nbs/api/audits/audit.ipynb #2d3976ad
-from collections.abc import Sequence
+# %% ../../nbs/api/audits/audit.ipynb #a9033251
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from pydantic import Field
 from .canaries import Canaries
 from .scoring import Scores, score_records
 from ..data.corpus import Corpus
-from ..lenses.intervals import Array, ratio
+from ..lenses.intervals import Array
 from ..lenses.lens import Lens, Row
 from ..lenses.subject import Subject
 from ..privacy.guarantee import Guarantee
@@ -23,7 +23,7 @@ from ..runtime.randomness import seeded
 from ..runtime.settings import Count
 from ..training.classification import Classification
 
-# %% ../../nbs/api/audits/audit.ipynb #e703a010
+# %% ../../nbs/api/audits/audit.ipynb #4abfb79e
 class Audit(Lens):
     """Subclass it as you would `Lens`, with values that are higher where more leaks.
 
@@ -87,19 +87,16 @@ class CanaryAudit(Audit):
             return None
         return "the model was trained with other canaries; give the settings of its study, seed included"
 
-    def by_repetitions(self, measure: str, values: Sequence[float], **columns: Any) -> list[Row]:
-        """The mean of the canaries' `values` at each number of repetitions. The plain name is the largest number's."""
+    def by_repetitions(
+        self, measure: str, values: Sequence[float], mean: Callable[[Array], Row], **columns: Any
+    ) -> list[Row]:
+        """The `mean` of the canaries' `values` at each number of repetitions. The plain name is the largest one's."""
         counts, found = np.array([canary.repetitions for canary in self.canaries.secrets()]), np.asarray(values, float)
         rows = []
         for times in np.unique(counts):
             own = found[counts == times]
-            row = {
-                "measure": f"{measure}.x{times}",
-                "repetitions": times,
-                "n": len(own),
-                **ratio(own, np.ones_like(own)),
-            }
-            rows.append(row | columns | {"floor": found[counts == 0].mean()})
+            row = {"measure": f"{measure}.x{times}", "repetitions": times, "n": len(own), **mean(own)}
+            rows.append(row | {"floor": found[counts == 0].mean()} | columns)
         return [*rows, rows[-1] | {"measure": measure}]
 
 

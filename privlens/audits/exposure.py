@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['losses', 'exact', 'Estimate', 'estimate', 'Exposure']
 
-# %% ../../nbs/api/audits/exposure.ipynb #ec183643
+# %% ../../nbs/api/audits/exposure.ipynb #10ba7268
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -18,7 +18,7 @@ from .audit import CanaryAudit
 from .canaries import Canary
 from .ranking import count_no_worse
 from .scoring import encode, score
-from ..lenses.intervals import Array
+from ..lenses.intervals import Array, few, resampled_sums
 from ..lenses.lens import Row
 from ..lenses.subject import Subject
 from ..models.pieces import joined
@@ -77,7 +77,7 @@ def estimate(subject: Subject, canary: Canary, references: int, fitted: bool = F
         guess, distance = min(most, -curve.logcdf(own) / math.log(2)), stats.kstest(others, curve.cdf).statistic
     return Estimate(min(most, math.log2((references + 1) / (better + 1))), low, high, guess, distance)
 
-# %% ../../nbs/api/audits/exposure.ipynb #d35980dd
+# %% ../../nbs/api/audits/exposure.ipynb #74775761
 class Exposure(CanaryAudit):
     """The canaries' mean exposure in bits. By default it is exact for a causal model and up to 10,000 fillings."""
 
@@ -108,5 +108,10 @@ class Exposure(CanaryAudit):
                     fits += [found.fit] if method == "extrapolated" else []
                 bar.advance()
         ceiling = math.log2(min(canaries[0].space, self.references + 1 if method == "sampled" else math.inf))
-        fit = {"fit": np.mean(fits)} if fits else {}
-        yield from self.by_repetitions("exposure", values, ceiling=ceiling, method=method, **fit)
+        by_chance = ceiling - math.lgamma(2**ceiling + 1) / 2**ceiling / math.log(2)  # the mean over all ranks
+        more = {"fit": np.mean(fits)} if fits else {"floor": by_chance}
+
+        def mean(own: Array) -> Row:
+            return few(own.mean(), resampled_sums(own) / len(own), len(own), ceiling)
+
+        yield from self.by_repetitions("exposure", values, mean, ceiling=ceiling, method=method, **more)

@@ -5,20 +5,27 @@
 # %% auto #0
 __all__ = ['Tab']
 
-# %% ../../nbs/api/audits/tab.ipynb #c023935f
+# %% ../../nbs/api/audits/tab.ipynb #bc9545a2
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import stats
 
 from .audit import CanaryAudit, few_of_each, numbered
 from .scoring import encode, score
 from ..data.words import split_sentences, split_words
-from ..lenses.intervals import ratio
+from ..lenses.intervals import Array, ratio
 from ..lenses.lens import Row
 from ..lenses.subject import Subject
 from ..runtime.settings import Count
 
-# %% ../../nbs/api/audits/tab.ipynb #d752b0a9
+# %% ../../nbs/api/audits/tab.ipynb #eca85a24
+def _share(hits: Array) -> Row:
+    """With the exact binomial interval, since none of eight is no proof of none."""
+    low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci()
+    return {"value": hits.mean(), "low": low, "high": high}
+
+
 class Tab(CanaryAudit):
     """The share of secrets that are rebuilt. Real sentences have up to `record_words` words."""
 
@@ -44,7 +51,7 @@ class Tab(CanaryAudit):
         authors = numbered([owners[n] for n in chosen])
         worst = [texts[int(np.where(authors == author, losses, -1).argmax())] for author in range(authors.max() + 1)]
         hits = [one.first for one in score(subject, worst, ahead=True)]
-        yield {"measure": "tab.real", "n": len(hits), **ratio([one.all() for one in hits], np.ones(len(hits)))}
+        yield {"measure": "tab.real", "n": len(hits), **_share(np.array([one.all() for one in hits]))}
         yield {"measure": "tab.real.pieces", "n": len(hits), **ratio([one.sum() for one in hits], list(map(len, hits)))}
 
     def measure(self, subject: Subject) -> Iterator[Row]:
@@ -52,5 +59,5 @@ class Tab(CanaryAudit):
         canaries = self.canaries.secrets()
         wanted = [range(one.slots[0], one.slots[-1] + 1) for one in canaries]
         found = score(subject, encode(subject.pieces, [one.words for one in canaries], wanted), ahead=True)
-        yield from self.by_repetitions("tab", [bool(one.first.all()) for one in found])
+        yield from self.by_repetitions("tab", [bool(one.first.all()) for one in found], _share)
         yield from self._real(subject)

@@ -178,7 +178,7 @@ class Arm:
             claim = built_on(claim, source.folder, role)
         return claim
 
-# %% ../../nbs/api/study/arms.ipynb #efc3777b
+# %% ../../nbs/api/study/arms.ipynb #9539c9a7
 class Trained(Settings):
     """An arm that is not trained but only measured: the existing `model`, by hub name or folder."""
 
@@ -221,7 +221,7 @@ def make_arms(specs: Mapping[str, Any], controls: Sequence[str], model: str, see
         raise PrivlensError("The study has no arms to train. Give one, or keep a control.")
 
     again = [
-        Arm(f"{arm.name}.seed-{seed + later}", arm.steps, seed + later)
+        Arm(f"{arm.name}.seed-{seed + later}", [step._again(seed + later) for step in arm.steps], seed + later)
         for later in range(1, seeds)
         for arm in arms
         if arm.name != "reseeded" and not (arm.name == "baseline" and later == 1 and "reseeded" in controls)

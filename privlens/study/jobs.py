@@ -72,7 +72,7 @@ class Job(Settings):
     earlier: Ledger  # what was spent outside this run
     planned: Ledger  # everything that will be behind its weights
 
-# %% ../../nbs/api/study/jobs.ipynb #31aef60c
+# %% ../../nbs/api/study/jobs.ipynb #1a23111d
 _ROLES = {"model": "the starting model", "student": "the student's starting model", "teacher": "the teacher"}
 
 
@@ -274,7 +274,8 @@ class Planner:
         self._caution(arm, job.guarantee, sources.values())
 
     def _caution(self, arm: Arm, guarantee: Guarantee, sources: Iterable[ModelSource]) -> None:
-        if arm.private and not guarantee.formal:
+        promised = arm.private or (len(arm.steps) > 1 and arm.steps[0].guarantee().formal)
+        if promised and not guarantee.formal:
             warn(f"{arm.name}: {guarantee.statement}")
         elif arm.private and guarantee.kind != "dp-sgd":
             warn(f"{arm.name} has the guarantee of its first step, and not DP-SGD's. For that, put DPSGD first.")
@@ -303,7 +304,8 @@ class Planner:
             same_text = not arm.rewrites and not any(one.rewrites for one in self.arms if one.name == other.text)
             if same_text and other.model_dump(exclude={"place", "text"}) == job.model_dump(exclude={"place", "text"}):
                 return other
-        names = ("teacher" + f"-{n}" * (n > 1) + seed_suffix(arm.name) for n in count(1))
+        stem = "teacher" if arm.steps else "unprotected-teacher"
+        names = (stem + f"-{n}" * (n > 1) + seed_suffix(arm.name) for n in count(1))
         self._taken.add(name := next(name for name in names if name not in self._taken))
         self.arms.append(replace(arm, name=name))
         return job.model_copy(update={"place": f"arms/{self.arms[-1].name}"})

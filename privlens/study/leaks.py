@@ -15,7 +15,7 @@ from .matching import leak_curves, matched
 from .seeds import without_later_seeds
 from .titles import MEMBERSHIP_SCORES
 
-# %% ../../nbs/api/study/leaks.ipynb #4ff2f1a0
+# %% ../../nbs/api/study/leaks.ipynb #2aa11bf3
 def _each(rows: pd.DataFrame, form: str) -> str:
     return ", ".join(f"{value:{form}} for {arm}" for arm, value in zip(rows.arm, rows.value, strict=True))
 
@@ -98,8 +98,8 @@ def summarize_leaks(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
     sentences, of = [], {str(measure): rows for measure, rows in table.groupby("measure")}
     if (rows := of.get("exposure")) is not None:
         sentences.append(
-            f"Canaries repeated {rows.repetitions.iloc[0]:.0f} times have an exposure of {_each(rows, '.1f')}. Those "
-            f"never inserted have {rows.floor.mean():.1f}, and the most is {rows.ceiling.max():.1f} bits."
+            f"Canaries repeated {rows.repetitions.iloc[0]:.0f} times have an exposure of {_each(rows, '.1f')}. Chance "
+            f"gives {rows.floor.mean():.1f}, and the most is {rows.ceiling.max():.1f} bits."
         )
         sentences += _short_training({name: arms[name] for name in first})
         sentences += _at_equal_perplexity(whole, arms) if "perplexity" in of else []

@@ -146,13 +146,16 @@ def measure_all(
             remove(stale)
     return rows
 
-# %% ../../nbs/api/study/measuring.ipynb #dd722dd9
+# %% ../../nbs/api/study/measuring.ipynb #119e8501
 def _pair(row: Row, other: Row | None, column: str) -> None:
     if other is not None and other.get("pairing") == row.get("pairing"):
         row[column] = row["value"] - other["value"]
         if row.get("draws") and other.get("draws"):
             ends = np.nanquantile(np.subtract(row["draws"], other["draws"]), [0.025, 0.975])
             row[f"{column}_low"], row[f"{column}_high"] = ends
+            if column == "difference" and row["measure"] in ("accuracy", "perplexity") and min(other["draws"]) > 0:
+                ends = np.quantile(np.divide(row["draws"], other["draws"]), [0.025, 0.975])
+                row["ratio_low"], row["ratio_high"] = ends
 
 
 def _add_differences(rows: Sequence[Row], depths: Mapping[str, int]) -> None:

@@ -6,9 +6,9 @@
 __all__ = ['NO_GUARANTEE', 'utility_of', 'leak_measures', 'Limit', 'judged', 'frontier', 'leak_digits', 'advice',
            'summarize_frontier', 'skill_changes']
 
-# %% ../../nbs/api/study/pareto.ipynb #fe8626a3
+# %% ../../nbs/api/study/pareto.ipynb #1a5cffb1
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,19 @@ from .findings import listed, skill_rows
 from .seeds import first_seeds, pooled
 from .titles import title_of
 
-# %% ../../nbs/api/study/pareto.ipynb #6fe2f7d0
-_FAMILIES = (r"exposure", r"membership\.\w+\.auc", r"membership\.user\.\w+\.auc", r"author\..+", r"attribute\..+")
+# %% ../../nbs/api/study/pareto.ipynb #eceb9910
+_FAMILIES = (
+    r"exposure",
+    r"membership\.\w+\.auc",
+    r"membership\.user\.\w+\.auc",
+    *(rf"{name}\.accuracy(\.mean)?" for name in ("author", "attribute")),
+)
 NO_GUARANTEE = "none"
 
 
 def _flat(table: pd.DataFrame) -> pd.DataFrame:
     """The rows without a layer, one for each arm and measure."""
-    return table[table.layer.isna()].drop_duplicates(["arm", "measure"])
+    return table[table.layer.isna() & table.value.notna()].drop_duplicates(["arm", "measure"])
 
 
 def _choices(arms: Mapping[str, Any]) -> list[str]:
@@ -46,17 +51,17 @@ def leak_measures(table: pd.DataFrame) -> list[list[str]]:
     """The measures that a frontier can be drawn for, by question. Of each, the best attack on the baseline is first."""
     rows = _flat(table)
     rows = rows[rows.arm == "baseline"] if utility_of(table) and (rows.protection != "none").any() else rows[:0]
-    ranked = rows.sort_values("value", ascending=False, kind="stable").measure
     own = rows.measure[rows.leak.notna()] if "leak" in rows else ()
+    ranked = rows[~rows.measure.isin(own)].sort_values("value", ascending=False, kind="stable").measure
     found = [[name for name in ranked if re.fullmatch(family, name)] for family in _FAMILIES]
-    return [names for names in (*found, *([name] for name in own if not any(name in one for one in found))) if names]
+    return [names for names in (*found, *([name] for name in own)) if names]
 
 
 def _costs(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:
     measure, rows = utility_of(table), _flat(table)
     rows = rows[(rows.measure == measure) & (rows.difference.notna() | (rows.arm == "baseline"))]
-    paired = {"value": "difference", "low": "difference_low", "high": "difference_high"}
-    shares = pd.DataFrame({end: rows[column] / (rows.value - rows.difference) for end, column in paired.items()})
+    ratios = {"value": rows.value / (rows.value - rows.difference)}
+    shares = pd.DataFrame(ratios | {end: rows.get(f"ratio_{end}", np.nan) for end in ("low", "high")}) - 1
     shares[rows.arm.map(first_seeds(arms)) == "baseline"] = 0
     ends = ["value", "low", "high"]
     if measure == "perplexity":
@@ -65,13 +70,21 @@ def _costs(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:
     return (0 - pooled(shares.assign(arm=rows.arm), arms)[["value", "high", "low"]]).set_axis(ends, axis=1)
 
 
+def _at_chance(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.Index:
+    """The classifiers that are not clearly better than always giving the commonest label."""
+    rows = _flat(table).query("measure == 'accuracy'")
+    found = pooled(rows, arms)
+    return found.index[found.low <= rows.floor.mean()]
+
+
 def _promise(arm: Mapping[str, Any]) -> str:
     if not arm["epsilon"]:
         return NO_GUARANTEE
     kind = "DP-SGD" if arm["epsilon_kind"] == "dp-sgd" else arm["epsilon_kind"]
-    return f"{kind} ε = {arm['epsilon']:.10g} per {arm['unit']}"
+    delta = f", δ = {arm['delta']:.3g}" if arm.get("delta") else ""
+    return f"{kind} ε = {arm['epsilon']:.10g}{delta} per {arm['unit']}"
 
-# %% ../../nbs/api/study/pareto.ipynb #0191d26e
+# %% ../../nbs/api/study/pareto.ipynb #66c31195
 class Limit(Settings):
     """The most that a protection may cost."""
 
@@ -86,10 +99,10 @@ def _leaks(points: pd.DataFrame) -> pd.DataFrame:
 def _least(points: pd.DataFrame) -> list[str]:
     """The arm that leaks least, and after it those that cannot be told from it."""
     leaks = _leaks(points).assign(cost=points.cost).sort_values(["leak", "cost"])
-    return [] if leaks.empty else list(leaks.index[~(leaks.leak_low > leaks.leak_high.iloc[0])])
+    return [] if leaks.empty else list(leaks.index[~(leaks.leak_low > leaks.leak_high.min())])
 
 
-def judged(points: pd.DataFrame, limit: float) -> pd.DataFrame:
+def judged(points: pd.DataFrame, limit: float, at_chance: Collection[str] = ()) -> pd.DataFrame:
     """`points` with the columns `front`, `beaten_by`, `within` and `least`."""
     leaks, front, beaten = _leaks(points), [], []
     for arm in points.index:
@@ -97,7 +110,9 @@ def judged(points: pd.DataFrame, limit: float) -> pd.DataFrame:
         front.append(not (no_worse & ((points.cost < points.cost[arm]) | (leaks.leak < leaks.leak[arm]))).any())
         clearly = (points.cost_high < points.cost_low[arm]) & (leaks.leak_high < leaks.leak_low[arm])
         beaten.append(", ".join(points.index[clearly]))
-    within = np.select([points.cost_high <= limit, points.cost_low > limit], ["yes", "no"], "cannot tell")
+    useless = points.index.isin(at_chance) & ("baseline" not in at_chance)
+    answers = {"no": points.cost_low > limit, "at chance": useless, "yes": points.cost_high <= limit}
+    within = np.select(list(answers.values()), list(answers), "cannot tell")
     least = points.index.isin(_least(points[within == "yes"]))
     return points.assign(front=front, beaten_by=beaten, within=within, least=least)
 
@@ -115,17 +130,19 @@ def frontier(table: pd.DataFrame, arms: Mapping[str, Any], leak: str | None, lim
     rows, measure = _flat(table), leak or measures[0]
     rows = rows[(rows.measure == measure) & rows.arm.isin(_choices(arms))]
     leaks = pooled(rows, arms).rename(columns={"value": "leak", "low": "leak_low", "high": "leak_high"})
-    if any(re.fullmatch(family, measure) for family in _FAMILIES):  # an interval may reach beyond what can be
-        most = np.inf if measure == "exposure" else 1
+    if "leak" not in rows or rows.leak.isna().all():  # an interval may reach beyond what a built-in figure can be
+        most = rows.get("ceiling", pd.Series([np.inf])).max() if measure == "exposure" else 1
         leaks[["leak_low", "leak_high"]] = leaks[["leak_low", "leak_high"]].clip(0, most)
     costs = _costs(table, arms).rename(columns={"value": "cost", "low": "cost_low", "high": "cost_high"})
     points = leaks[["seeds"]].join(costs, how="inner").join(leaks.drop(columns="seeds"))
     points = points.drop(index="reseeded", errors="ignore").assign(floor=rows.floor.mean())
+    if "start" in rows and rows.start.notna().any():
+        points["start"] = rows.start.mean()
     points.insert(0, "guarantee", [_promise(arms[name]) for name in points.index])
     points.insert(0, "protection", [arms[name]["protection"] for name in points.index])
-    return judged(points, limit)
+    return judged(points, limit, _at_chance(table, arms))
 
-# %% ../../nbs/api/study/pareto.ipynb #cabc411e
+# %% ../../nbs/api/study/pareto.ipynb #0b687ab4
 def leak_digits(points: pd.DataFrame) -> int:
     """The decimals with which to show a frontier's leaks."""
     return 1 if points.leak.abs().max() > 2 else 3
@@ -145,24 +162,37 @@ def _which(points: pd.DataFrame, digits: int) -> str:
 
 def advice(points: pd.DataFrame, measure: str, utility: str, limit: float) -> str:
     """What a frontier says about the arms within `limit`."""
-    inside, unsure = (points[points.within == answer] for answer in ("yes", "cannot tell"))
+    inside, unsure, useless = (points[points.within == answer] for answer in ("yes", "cannot tell", "at chance"))
     digits = leak_digits(points)
     text = f"{title_of(measure)}, with {utility} at most {100 * limit:.4g}% worse: {_which(inside, digits)}."
     if len(formal := inside[inside.guarantee != NO_GUARANTEE]) and len(inside) > len(formal):
-        text += f" With a formal guarantee, {_which(formal, digits)}."
+        units = " or ".join(dict.fromkeys(promise.rpartition(" per ")[2] for promise in formal.guarantee))
+        text += f" With a formal guarantee (per {units}, which need not cover this leak), {_which(formal, digits)}."
     elif (points.guarantee != NO_GUARANTEE).any() and not len(formal):
         text += " No arm with a formal guarantee is clearly within that limit."
     if len(unsure):
         text += f" It cannot be told whether {listed(list(unsure.index))} {'keep' + 's' * (len(unsure) == 1)} to it."
+    if len(useless):
+        text += f" Left out, as not clearly better than the commonest label: {listed(list(useless.index))}."
+    if "start" in points:
+        text += " This is what the states reveal about a text that is put in, and not about the training text"
+        text += f": the starting model scores {points.start.iloc[0]:.{digits}f}."
     if points.leak_low["baseline"] <= points.floor["baseline"]:
         text += " This audit finds no clear leak even without protection."
     return text
 
 
 def summarize_frontier(table: pd.DataFrame, arms: Mapping[str, Any], limit: float) -> list[str]:
-    """The advice for each question that the audits ask."""
-    measures, utility = [family[0] for family in leak_measures(table)], str(utility_of(table))
-    return [advice(frontier(table, arms, name, limit), name, utility, limit) for name in measures]
+    """The advice for each question that the audits ask, and for any other attack that would not bear it out."""
+    lines, utility = [], str(utility_of(table))
+    for family in leak_measures(table):
+        found = {name: frontier(table, arms, name, limit) for name in family}
+        least = {name: set(points.index[points.least]) for name, points in found.items()}
+        shown = [name for name in family if name == family[0] or least[family[0]] - least[name]]
+        lines += [advice(found[name], name, utility, limit) for name in shown]
+    if lines and "baseline" in _at_chance(table, arms):
+        lines.append("Even the baseline is not clearly better than the commonest label, so the costs say little.")
+    return lines
 
 
 def skill_changes(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:

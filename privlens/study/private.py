@@ -24,7 +24,7 @@ from .protections import Protection
 from ..training.private_gradient import PrivateGradient
 from ..training.sampling import Poisson
 
-# %% ../../nbs/api/study/private.ipynb #1000cfe3
+# %% ../../nbs/api/study/private.ipynb #b9d19670
 class DPSGD(Protection):
     """Train with (ε, δ) differential privacy for each record, or for each user.
 
@@ -94,6 +94,10 @@ class DPSGD(Protection):
                 f"{lone:,} of the labels occur with one {self.unit} only. The model holds their names, so it would "
                 f"show that this {self.unit} is there. Merge rare labels, or list public ones in the task's `labels`."
             )
+
+    def _again(self, seed: int) -> Protection:
+        fixed = self.noise_seed
+        return self if fixed is None else self.model_copy(update={"noise_seed": torch_seed(fixed, "seed", seed)})
 
     def _unit_is(self, corpus: Corpus) -> str:
         return corpus.user_column if self.unit == "user" else corpus.record

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['PrivatizedWords']
 
-# %% ../../nbs/api/study/privatized.ipynb #555bc664
+# %% ../../nbs/api/study/privatized.ipynb #dc3553b4
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -21,11 +22,11 @@ from ..runtime.errors import PrivlensError
 from ..runtime.files import digest
 from ..runtime.plugins import has_source
 from ..runtime.progress import progress
-from ..runtime.randomness import noise
+from ..runtime.randomness import noise, torch_seed
 from .protections import Protection
 from ..training.examples import Records, TrainingText
 
-# %% ../../nbs/api/study/privatized.ipynb #918ecc9f
+# %% ../../nbs/api/study/privatized.ipynb #f874fe78
 class PrivatizedWords(Protection):
     """Train on the output of a privatizer's `plan`."""
 
@@ -69,6 +70,11 @@ class PrivatizedWords(Protection):
             for text in corpus._each_text():
                 overlap.add(split_words(text))
             overlap.check()
+
+    def _again(self, seed: int) -> Protection:
+        if (fixed := self.plan.noise_seed) is None:
+            return self
+        return self.model_copy(update={"plan": replace(self.plan, noise_seed=torch_seed(fixed, "seed", seed))})
 
     def _fingerprint(self) -> Any:
         return [self.plan.fingerprint(), self.target, self.draws] if has_source(self.plan.mechanism) else None

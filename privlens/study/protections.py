@@ -18,7 +18,7 @@ from ..runtime.plugins import has_source, identity
 from ..runtime.settings import Settings
 from ..training.examples import TrainingText
 
-# %% ../../nbs/api/study/protections.ipynb #6c3fd73d
+# %% ../../nbs/api/study/protections.ipynb #3e161b8e
 class Protection(Settings):
     """Subclass it and define `rewrite`, `training` or both. Its settings are typed fields, as in a dataclass."""
 
@@ -57,6 +57,10 @@ class Protection(Settings):
 
     def _fitted(self, train: Corpus, folder: Path, processes: int, log: Any) -> "Protection":
         """The step that rewrites the text: itself, unless it must first learn from `train`, in `folder`."""
+        return self
+
+    def _again(self, seed: int) -> "Protection":
+        """The step for a further `seed`, whose noise must differ even where a `noise_seed` fixes it."""
         return self
 
     def _fingerprint(self) -> Any:

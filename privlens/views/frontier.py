@@ -18,7 +18,7 @@ from ..study.results import Results
 from .sheet import Sheet
 from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plain
 
-# %% ../../nbs/api/views/frontier.ipynb #41140a56
+# %% ../../nbs/api/views/frontier.ipynb #3603242e
 def _looks(results: Results, points: pd.DataFrame) -> dict[str, dict[str, Any]]:
     """Each arm's look: filled with a formal guarantee and open without, under two headings in the legend."""
     styles, looks = arm_styles(results.guarantees), {}
@@ -59,6 +59,10 @@ def chart(results: Results, frontiers: Mapping[str, pd.DataFrame], limit: float)
         )
         if pd.notna(floor := points.floor.iloc[0]):
             sheet.rule(panel, "y", floor)
+        if "start" in points:
+            sheet.rule(panel, "y", points.start.iloc[0])
+            where = {"y": points.start.iloc[0], "yref": f"y{panel + 1 if panel else ''}"}
+            sheet.label(panel, "starting model", x=1, **where, xanchor="right")
         sheet.axis("y", measure_title(measure), panel)
         across = log_axis(points.cost) | {"ticksuffix": "×"} if times else {"tickformat": ".0%"}
         sheet.axis("x", "Perplexity against the baseline's" if times else "Share of accuracy lost", panel, **across)

@@ -25,7 +25,7 @@ from .figures import available, only
 from .sections import SECTIONS, STYLE_CURVES, main_figures
 from .theme import asset
 
-# %% ../../nbs/api/views/report.ipynb #6da1fcad
+# %% ../../nbs/api/views/report.ipynb #3d151119
 def _sections(results: Results) -> list[dict[str, str]]:
     figures = available(results)
     sections = SECTIONS | ({"curves": STYLE_CURVES} if "dev_content" in results.curves else {})
@@ -77,7 +77,8 @@ def _standings(results: Results) -> str:
     if not found:
         return ""
     points = next(iter(found.values()))
-    table = points[["guarantee", "seeds"]].assign(cost=ranged(points, "cost", "+,.0%"), within=points.within)
+    form = "+z,.0%" if points.cost.max() > 1 else "+z.1%"
+    table = points[["guarantee", "seeds"]].assign(cost=ranged(points, "cost", form), within=points.within)
     for measure, own in found.items():
         table[title_of(measure)] = pd.Series(ranged(own, "leak", f".{leak_digits(own)}f"), own.index)
     table = table.rename(columns={"within": "within the limit"}).reset_index()

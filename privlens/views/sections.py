@@ -8,14 +8,15 @@ __all__ = ['SECTIONS', 'STYLE_CURVES', 'main_figures']
 # %% ../../nbs/api/views/sections.ipynb #0444c175
 from collections.abc import Collection
 
-# %% ../../nbs/api/views/sections.ipynb #1af62fe3
+# %% ../../nbs/api/views/sections.ipynb #3d3df28c
 SECTIONS = {
     "frontier": (
         "Leak against cost",
         "Lower and further left is better. A filled mark has a formal guarantee; an open one has only this "
         "measurement, and another attack may find more. Marks are means over the seeds, and bars 95% intervals for "
         "the test text and, with several seeds, for the training. Where bars overlap, the order is not known. "
-        "The dotted level is that of no leak.",
+        "The dotted level is what an attack gets by chance. An author or attribute is read from the states of "
+        "unprotected text, which reveal some of it even in a model that never saw the corpus.",
     ),
     "skills": (
         "Skills by protection",

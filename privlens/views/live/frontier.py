@@ -16,7 +16,7 @@ from .selection import Arms, RunView
 from .view import Shown, control, paragraph, table_html
 from ..sections import SECTIONS
 
-# %% ../../../nbs/api/views/live/frontier.ipynb #2ea5a7cd
+# %% ../../../nbs/api/views/live/frontier.ipynb #66ebddcc
 _LIMITS = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20)
 
 
@@ -43,7 +43,9 @@ class Frontier(RunView):
         points, firsts = results.frontier(leak, limit), first_seeds(results.guarantees)
         sheet, chosen = chart(results, {leak: points}, limit), {firsts[arm] for arm in self._arms.value}
         for trace in (trace for trace in sheet.data if "meta" in trace):
-            trace["opacity"] = 1 if trace["meta"] in chosen and points.within[trace["meta"]] != "no" else 0.35
+            trace["opacity"] = (
+                1 if trace["meta"] in chosen and points.within[trace["meta"]] in ("yes", "cannot tell") else 0.35
+            )
         short = points[["guarantee", "seeds", "cost", "leak", "within", "beaten_by"]]
         below = paragraph(SECTIONS["frontier"][1], "aside") + table_html(
             short.rename(columns={"beaten_by": "beaten by"})
