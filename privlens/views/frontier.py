@@ -39,7 +39,7 @@ def _looks(results: Results, points: pd.DataFrame) -> dict[str, dict[str, Any]]:
 def chart(results: Results, frontiers: Mapping[str, pd.DataFrame], limit: float) -> Sheet:
     """A panel for each leak's frontier. Perplexity is drawn as a multiple of the baseline's."""
     times, columns = utility_of(results._whole.table) == "perplexity", min(2, len(frontiers))
-    sheet = panels([""] * len(frontiers), columns, 340 if len(frontiers) > 2 else 440, across=0.1, between=85)
+    sheet = panels([""] * len(frontiers), columns, 340 if len(frontiers) > 2 else 440, across=0.14, between=85)
     for panel, (measure, points) in enumerate(frontiers.items()):
         points = points.assign(**{end: points[end] + times for end in ("cost", "cost_low", "cost_high")})
         front = points[points.front].sort_values("cost")
@@ -60,9 +60,10 @@ def chart(results: Results, frontiers: Mapping[str, pd.DataFrame], limit: float)
         if pd.notna(floor := points.floor.iloc[0]):
             sheet.rule(panel, "y", floor)
         if "start" in points:
-            sheet.rule(panel, "y", points.start.iloc[0])
-            where = {"y": points.start.iloc[0], "yref": f"y{panel + 1 if panel else ''}"}
-            sheet.label(panel, "starting model", x=1, **where, xanchor="right")
+            ends = [points.cost_low.min(), points.cost_high.max()]
+            dashed = {"mode": "lines", "line": {"color": "#777777", "width": 1, "dash": "longdash"}}
+            named = {"name": "Starting model", "legendgroup": "start", "legendrank": 1000}
+            sheet.add(panel, x=ends, y=[points.start.iloc[0]] * 2, **dashed, **named)
         sheet.axis("y", measure_title(measure), panel)
         across = log_axis(points.cost) | {"ticksuffix": "×"} if times else {"tickformat": ".0%"}
         sheet.axis("x", "Perplexity against the baseline's" if times else "Share of accuracy lost", panel, **across)
