@@ -89,7 +89,8 @@ class Frontier(Strengths):
         from privlens.study.study import Study
 
         check_folder(Path(self.out).expanduser(), "study")
-        canaries = Canaries(**{"seed": self.seed} | self.planted)
+        planted: dict[str, Any] = {"seed": self.seed} | self.planted
+        canaries = Canaries(**planted)
         usual = ["accuracy", *_FOR_ALL] if self.label else ["perplexity", "exposure", "tab", *_FOR_ALL]
         sizes = dict.fromkeys(["sentences", "records", "train_sentences", "test_sentences"], self.sentences)
         sizes |= {"words": 20 * self.sentences, "chunk_words": self.chunk_words}

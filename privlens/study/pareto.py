@@ -70,11 +70,11 @@ def _costs(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:
     return (0 - pooled(shares.assign(arm=rows.arm), arms)[["value", "high", "low"]]).set_axis(ends, axis=1)
 
 
-def _at_chance(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.Index:
+def _at_chance(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
     """The classifiers that are not clearly better than always giving the commonest label."""
     rows = _flat(table).query("measure == 'accuracy'")
     found = pooled(rows, arms)
-    return found.index[found.low <= rows.floor.mean()]
+    return list(found.index[found.low <= rows.floor.mean()])
 
 
 def _promise(arm: Mapping[str, Any]) -> str:
@@ -111,8 +111,8 @@ def judged(points: pd.DataFrame, limit: float, at_chance: Collection[str] = ()) 
         clearly = (points.cost_high < points.cost_low[arm]) & (leaks.leak_high < leaks.leak_low[arm])
         beaten.append(", ".join(points.index[clearly]))
     useless = points.index.isin(at_chance) & ("baseline" not in at_chance)
-    answers = {"no": points.cost_low > limit, "at chance": useless, "yes": points.cost_high <= limit}
-    within = np.select(list(answers.values()), list(answers), "cannot tell")
+    within = pd.Series("cannot tell", points.index).mask(points.cost_high <= limit, "yes")
+    within = within.mask(useless, "at chance").mask(points.cost_low > limit, "no")
     least = points.index.isin(_least(points[within == "yes"]))
     return points.assign(front=front, beaten_by=beaten, within=within, least=least)
 

@@ -21,7 +21,7 @@ from .theme import arm_styles, error_bars, log_axis, measure_title, panels, plai
 # %% ../../nbs/api/views/frontier.ipynb #3603242e
 def _looks(results: Results, points: pd.DataFrame) -> dict[str, dict[str, Any]]:
     """Each arm's look: filled with a formal guarantee and open without, under two headings in the legend."""
-    styles, looks = arm_styles(results.guarantees), {}
+    styles, looks = arm_styles(results.guarantees), dict[str, dict[str, Any]]()
     formal = points.guarantee != NO_GUARANTEE
     for heading, names in (("Formal guarantee", points.index[formal]), ("No guarantee", points.index[~formal])):
         for arm in names:
@@ -65,7 +65,8 @@ def chart(results: Results, frontiers: Mapping[str, pd.DataFrame], limit: float)
             named = {"name": "Starting model", "legendgroup": "start", "legendrank": 1000}
             sheet.add(panel, x=ends, y=[points.start.iloc[0]] * 2, **dashed, **named)
         sheet.axis("y", measure_title(measure), panel)
-        across = log_axis(points.cost) | {"ticksuffix": "×"} if times else {"tickformat": ".0%"}
+        drawn = pd.Series([*points.cost, limit + 1])
+        across = log_axis(drawn) | {"ticksuffix": "×"} if times else {"tickformat": ".0%"}
         sheet.axis("x", "Perplexity against the baseline's" if times else "Share of accuracy lost", panel, **across)
     legend = {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "tracegroupgap": 2}
     return sheet.update(legend=legend, margin={"t": 30, "r": 190})
