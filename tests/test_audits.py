@@ -286,7 +286,7 @@ def test_the_summary_gives_the_strongest_attack_and_what_the_others_leave_open()
         {"arm": arm, "measure": f"membership.{score}.auc", "value": x, "low": x - 0.04, "high": x + 0.04, "floor": 0.5}
         for arm, score, x in rows
     )
-    (sentence,) = summarize_leaks(table, {})
+    (sentence,) = summarize_leaks(table, {"a": {}, "b": {}})
     assert "0.700 for a (by zlib)" in sentence and "up to 0.560" in sentence
 
 

@@ -106,7 +106,7 @@ def test_one_noise_multiplier_covers_every_phase_and_the_ledger_holds_them(compr
 
 def test_a_student_of_a_teacher_without_dp_has_no_guarantee(compressed):
     results = compressed[1]
-    assert [arm for arm in results.guarantees if arm.endswith("teacher")] == ["teacher", "unprotected-teacher"]
+    assert [arm for arm in results.guarantees if "teacher" in arm] == ["teacher", "from teacher", "unprotected-teacher"]
     for arm in ("open", "unprotected-teacher"):
         saved = Guarantee.load(results.folder / "arms" / arm / "model" / "guarantee.json")
         assert not saved.formal and saved.epsilon is None and results.table.query("arm == @arm").epsilon.isna().all()

@@ -138,7 +138,8 @@ def test_from_scratch_each_seed_has_its_own_start_and_a_checkpoint_is_only_measu
     assert not alike(start["baseline"], start["reseeded"], 0.1) and not alike(start["baseline"], given, 0.1)
     references = results.table.dropna(subset="reference").groupby("arm").reference.first()[study.arms].tolist()
     assert references == ["baseline", "baseline", "baseline", "reseeded", "baseline", "baseline.seed-2"]
-    assert set(results.table.query("arm == 'theirs'").measure) == {"perplexity"} and "theirs" in results.summary[0]
+    assert set(results.table.query("arm == 'theirs'").measure) == {"perplexity"}
+    assert any(line.startswith("Held-out perplexity") and "for theirs" in line for line in results.summary)
     assert results.curves.dev_next_sentence.between(0, 1).all() and "from scratch" in results.report().read_text()
     with pytest.raises(PrivlensError, match="trained elsewhere"):
         results.export("theirs", tmp_path / "release")

@@ -291,7 +291,7 @@ def test_figures_show_the_tables_numbers(results):
     (trace,) = (trace for trace in results.plot("rsa").data if trace.name == "words")
     rows = results.table.query("arm == 'words' and measure == 'rsa'")
     assert list(trace.y) == rows.value.tolist() and np.allclose(np.add(trace.y, trace.error_y.array), rows.high)
-    with pytest.raises(PrivlensError, match="Choose from: curves"):
+    with pytest.raises(PrivlensError, match="Choose from: skills, curves"):
         results.plot("nothing")
 
 
@@ -311,9 +311,10 @@ def test_the_report_draws_every_figure_offline(results, page):
     page.on("pageerror", lambda error: errors.append(error))
     page.goto((results.folder / "report.html").as_uri())
     page.wait_for_function("document.querySelectorAll('.js-plotly-plot .scatterlayer').length > 10")
-    assert page.locator("h2").all_inner_texts()[:5] == [
+    assert page.locator("h2").all_inner_texts()[:6] == [
         "The guarantee",
         "A public sentence, before and after",
+        "Skills by protection",
         "Learning curves",
         "The ε trade-off",
         "Similarity by layer",
