@@ -205,7 +205,7 @@ def test_known_authors_are_held_out_at_random_and_never_trained_on(results, corp
     assert any("hash of a record's words" in limit for limit in results.guarantees["words"].not_covered)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_alone_the_audits_give_a_studys_figures_and_scikit_learns(results, corpus, tmp_path):
     splits, folders = (
         with_known(split_corpus(corpus, 0.25), 0.25),
@@ -317,7 +317,7 @@ def test_dp_sgd_with_its_noise_turned_off_is_caught(unit, toy_model, tmp_path, m
     options = {
         "task": "classification",
         "controls": [],
-        "steps": 80,
+        "steps": {"record": 80, "user": 130}[unit],
         "held_out": 0.3,
         "batch_size": {"record": 60, "user": 10}[unit],
         "learning_rate": 0.003,

@@ -244,6 +244,7 @@ def by_workers(tmp_path_factory):
     return [load_file(folder / f"{n}.safetensors") | json.loads((folder / f"{n}.json").read_text()) for n in names]
 
 
+@pytest.mark.slow
 def test_two_workers_give_one_workers_clipped_sum_even_if_one_has_nothing(by_workers):
     alone, first, second = by_workers
     for name in (name for name in alone if name.split()[0] in NAMES):
@@ -253,6 +254,7 @@ def test_two_workers_give_one_workers_clipped_sum_even_if_one_has_nothing(by_wor
         assert (first["Bert-SequenceClassification users"] - first[f"without {gone}"]).norm() < 0.3 * (1 + 1e-4)
 
 
+@pytest.mark.slow
 def test_the_noise_has_deviation_sigma_c_with_any_workers_and_never_repeats(by_workers):
     for found in by_workers:
         blocks = found["noise"][: 2**20].view(4, -1)
@@ -261,6 +263,7 @@ def test_the_noise_has_deviation_sigma_c_with_any_workers_and_never_repeats(by_w
     assert torch.equal(by_workers[1]["noise"], by_workers[2]["noise"])
 
 
+@pytest.mark.slow
 def test_workers_share_one_secret_poisson_batch_and_not_their_dropout(by_workers):
     alone, first, second = by_workers
     assert first["units"] == second["units"] != alone["units"] and first["dropout"] != second["dropout"]

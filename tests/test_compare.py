@@ -48,6 +48,7 @@ def results(toy_model, gpt2, texts, treebank, tmp_path_factory):
     return compare({"toy": toy_model, "gpt 2": gpt2}, text=texts[:60], annotations=treebank, measures=measures, out=out)
 
 
+@pytest.mark.slow
 def test_models_of_different_depths_and_tokenizers(results, gpt2):
     rows = results.table.query("arm == 'gpt 2'")
     assert rows.query("measure == 'rsa'").reference_layer.tolist() == [0, 1, 1, 2, 2] and gpt2[0].training
@@ -60,6 +61,7 @@ def test_models_of_different_depths_and_tokenizers(results, gpt2):
     )
 
 
+@pytest.mark.slow
 def test_differences_are_paired_and_layers_are_chosen_on_dev(results):
     rows = results.table.query("measure == 'probe.length.accuracy'")
     ours, theirs = (rows[rows.arm == arm].set_index("layer") for arm in ("gpt 2", "toy"))
@@ -72,6 +74,7 @@ def test_differences_are_paired_and_layers_are_chosen_on_dev(results):
     )
 
 
+@pytest.mark.slow
 def test_the_report_draws_a_parse_and_quotes_no_annotated_text(results, page):
     page.goto((results.folder / "report.html").as_uri())
     page.wait_for_function("[...document.querySelectorAll('.textpoint')].some(e => e.textContent == 'committee')")

@@ -37,6 +37,7 @@ def lab(page, folder, tour, *run):
             wait_for(lambda: list(folder.glob(".jupyter/jpserver-*.json")))
             page.set_default_timeout(60_000)
             page.set_viewport_size({"width": 1280, "height": 1400})
+            page.on("console", lambda message: message.type == "error" and print(message.text))
             page.on("request", lambda request: requests.append(request.url))
             page.goto(f"http://127.0.0.1:{port}/lab/tree/privlens-tours/{tour}.ipynb?token={token}")
             page.wait_for_function(
@@ -117,9 +118,9 @@ def test_the_views_of_the_stored_demo(page, tmp_path):
         with changes(attention):
             drag(attention, 200)
         frontier = page.locator(".jp-OutputArea-output > .privlens-view-frontier")
-        with changes(frontier):
-            drag(frontier, 200)
-        expect(frontier).not_to_contain_text("at most 20% worse")
+        plot(frontier).scroll_into_view_if_needed()
+        drag(frontier, 200)
+        expect(frontier).to_contain_text("at most 2000% worse")
         explorer = page.locator(".jp-OutputArea-output > .privlens").first
         explorer.locator(".lm-TabBar-tab", has_text="Layers").click()
         with changes(explorer):

@@ -150,6 +150,7 @@ def test_surface_questions_are_true_and_words_alone_cannot_answer_them(material)
     assert len(shares) == 5 and 0.14 < shares.min() < shares.max() < 0.26
 
 
+@pytest.mark.slow
 def test_the_order_probe_finds_order_where_a_sentences_vector_holds_it(bert, material, monkeypatch):
     def weighted_by_position(sentences):
         codes = {word: seeded(0, word.casefold()).normal(size=128) for sentence in sentences for word in sentence}
@@ -177,6 +178,7 @@ def test_a_surface_probe_beats_its_floor_on_bert_and_not_on_noise(lens, bert, ma
     assert abs(row["value"] - row["floor"]) < 0.06
 
 
+@pytest.mark.slow
 def test_in_context_vectors_give_order_away(bert, material):
     subject = Subject("bert", bert.source, material, bert.cache, chosen_layers=[0])
     ((ours,), (papers,)) = (Order(sentences=300, paper=paper).measure(subject) for paper in (False, True))

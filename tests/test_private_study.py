@@ -305,6 +305,7 @@ def test_adapters_move_and_frozen_layers_do_not(options, toy_model, tmp_path):
     assert any("LayerNorm" in name for name in moved) == ("lora" not in options) and ours["classifier.bias"].all()
 
 
+@pytest.mark.slow
 def test_gpt2_trains_by_user_stays_tied_and_reads_natural_punctuation(texts, tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -469,6 +470,7 @@ def test_a_warning_that_fits_several_arms_comes_once(toy_model):
     assert sum("δ defaults" in str(one.message) for one in caught) == 1
 
 
+@pytest.mark.slow
 def test_what_a_record_is_stands_in_the_guarantee_and_another_cut_does_not_compose(toy_model, texts, tmp_path):
     (tmp_path / "notes").mkdir()
     for number in range(6):

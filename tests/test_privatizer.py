@@ -74,6 +74,7 @@ def test_noise_seed_repeats_the_noise_and_voids_the_guarantee(toy_vectors):
     assert claim.void and not claim.formal and claim.epsilon is None and "987654321" not in claim.model_dump_json()
 
 
+@pytest.mark.slow
 def test_forked_workers_draw_their_own_noise(request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
@@ -229,7 +230,7 @@ def test_a_word_is_the_mean_of_its_pieces_and_a_literal_sep_is_text():
 @pytest.mark.parametrize("unit", ["word", "piece"])
 @pytest.mark.parametrize(
     "model",
-    [TINY_BERT, "distilbert/distilgpt2", pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow)],
+    [TINY_BERT, "distilbert/distilgpt2", pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.full)],
     ids=["WordPiece", "BPE", "SentencePiece"],
 )
 def test_each_kind_of_tokenizer(model, unit):
@@ -247,7 +248,7 @@ def test_piece_by_piece_says_that_piece_counts_show(toy_model):
     assert words.guarantee.unit == "piece" and "number of pieces in each word" in str(words.guarantee)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_german_and_chinese_with_a_cased_multilingual_model():
     words = Privatizer(vectors="google-bert/bert-base-multilingual-cased", epsilon=1e4)
     assert (

@@ -35,7 +35,7 @@ def papermill(*arguments):
     return subprocess.run(run, capture_output=True, text=True)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_privlens_run(small):
     Path("p.yaml").write_text("learning_rate: 1e-3\nkeep: [0.3, 0.5]\nsteps: 999\nnoise_seed: 987654321\n")
     run = command("run", "text_privatization", *small, "-p", "text", "007", "-f", "p.yaml", "--out", "a {run}")
@@ -51,7 +51,7 @@ def test_privlens_run(small):
     assert "uxley" not in notebook + result.stdout + result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_plain_papermill(small):
     Path("run").mkdir()
     given = ["-r", "text", "007", "-p", "epsilon", "[20, 40]", "-p", "show_text", "false", "-p", "processes", "1"]
@@ -85,8 +85,8 @@ def test_plain_papermill_refuses_a_wrong_parameter(name, value, message, tmp_pat
         ("-f missing.yaml", "does not exist"),
         ("--out .", "something other than a privlens run"),
         ("-p corpus missing.txt", "does not exist"),
-        ("-p corpus empty.txt", "is empty"),
-        ("-p model ./no/such/model", "Unknown model"),
+        pytest.param("-p corpus empty.txt", "is empty", marks=pytest.mark.full),
+        pytest.param("-p model ./no/such/model", "Unknown model", marks=pytest.mark.slow),
     ],
 )
 def test_a_mistake_gives_one_message_and_no_output(arguments, message, cli, tmp_path, monkeypatch):

@@ -127,6 +127,7 @@ def test_the_pretraining_loss_is_that_of_transformers(toy_model, texts):
         assert ours.item() == pytest.approx(model(ids[None, :, 0], **given).loss.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_from_scratch_each_seed_has_its_own_start_and_a_checkpoint_is_only_measured(toy_model, texts, tmp_path):
     arms = {"words": {"name": "random", "keep": 0.5}, "theirs": Trained(model=toy_model)}
     settings = {"task": "masked-lm+next-sentence", "from_scratch": True, "seeds": 3, "learning_rate": 1e-9}
@@ -183,6 +184,7 @@ def test_bfloat16_gives_nearly_the_gradient_of_float32(toy_model, monkeypatch):
     assert not torch.equal(*found) and torch.cosine_similarity(*found, 0) > 0.999
 
 
+@pytest.mark.slow
 def test_the_jobs_of_an_array_give_the_weights_of_one_run(toy_model, texts, tmp_path):
     arms = {
         "words": {"name": "random", "keep": 0.5, "noise_seed": 0},

@@ -118,6 +118,7 @@ def test_two_unseeded_runs_draw_different_noise(toy_model, texts, tmp_path):
     assert "gap between seeds is unknown" in results[0].summary[0]
 
 
+@pytest.mark.slow
 def test_a_changed_setting_redoes_only_what_it_affects(toy_model, texts, tmp_path):
     def run(**changes):
         settings = {"model": toy_model, "arms": {"a": WORDS}, "controls": ["baseline"], **QUICK} | changes
@@ -153,7 +154,7 @@ def test_a_seeded_arm_is_not_reused_for_an_unseeded_one(toy_model, texts, tmp_pa
         )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_plugins_join_by_name_reach_the_workers_and_are_redone_when_edited(toy_model, texts, tmp_path):
     file = tmp_path / "mine.py"
     file.write_text(PLUGINS)
