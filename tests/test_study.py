@@ -320,7 +320,7 @@ def test_the_report_draws_every_figure_offline(results, page):
         "The ε trade-off",
         "Similarity by layer",
     ]
-    assert all(plot.locator(".point").count() for plot in page.locator(".js-plotly-plot").all())
+    assert all(plot.locator(".point, .hm image").count() for plot in page.locator(".js-plotly-plot").all())
     assert page.locator("#summary li").all_inner_texts() == results.summary
     assert "small model trained briefly" in page.inner_text("body") and not errors
     assert [url for url in requests if not url.startswith(("file:", "data:"))] == []
