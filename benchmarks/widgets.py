@@ -22,12 +22,12 @@ PAINT = """async (json) => {
 def measure(page, name, view, control, values, limit):
     """Twelve moves, with the bare plotly figure of the same data as the peer."""
     kernel, total, peer, values = [], [], [], cycle(values)
-    page.evaluate(PAINT, view._plot.json)
+    page.evaluate(PAINT, view._plot.json.value)
     for _ in range(12):
         value, start = next(one for one in values if one != control.value), time.perf_counter()
         control.value = value
         kernel.append(1000 * (time.perf_counter() - start))
-        total.append(kernel[-1] + page.evaluate(PAINT, view._plot.json))
+        total.append(kernel[-1] + page.evaluate(PAINT, view._plot.json.value))
         start = time.perf_counter()
         view.figure.to_json()
         peer.append(1000 * (time.perf_counter() - start))

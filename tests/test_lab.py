@@ -18,6 +18,13 @@ pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)
 TRAINS = 300_000
 ERRORS = ".privlens-error, [data-mime-type='application/vnd.jupyter.error']"
+# A busy browser: anywidget gives a module two seconds to load, and then drops every message to its widget.
+LOADS_LATE = """globalThis.Blob = class extends Blob {
+  constructor(parts, options) {
+    const late = String(parts?.[0]).includes("export default { render }") && (globalThis.wasLate = true);
+    super(late ? ["await new Promise((done) => setTimeout(done, 2500));", ...parts] : parts, options);
+  }
+}"""
 
 
 @contextmanager
@@ -133,7 +140,8 @@ def test_the_views_of_the_stored_demo(page, tmp_path):
         keep_screenshots(page, "changed")
 
 
-def test_a_clicked_head_of_the_users_run(page, toy_model, texts, tmp_path):
+def test_a_clicked_head_of_the_users_run_in_a_busy_browser(page, toy_model, texts, tmp_path):
+    page.add_init_script(LOADS_LATE)
     Study(texts[:100], model=toy_model, arms={}, measures="attention", steps=2).run(tmp_path / "mine")
     with lab(page, tmp_path, "1-explore", "mine"):
         view = page.locator(".jp-OutputArea-output > .privlens-view-attention")
@@ -142,6 +150,7 @@ def test_a_clicked_head_of_the_users_run(page, toy_model, texts, tmp_path):
         with changes(head := view.locator(".privlens-view-head")):
             head.locator(".privlens-sentence input").fill("we the <b>people</b>")
         expect(plot(head)).to_contain_text("people")
+        assert page.evaluate("globalThis.wasLate")
         keep_screenshots(page, "own")
 
 

@@ -1,8 +1,10 @@
 // The browser's half of the widget Plot.
+const part = (model, name) => model.widget_manager.get_model(model.get(name).replace("IPY_MODEL_", ""));
+
 async function load(model) {
-  const script = await model.widget_manager.get_model(model.get("script").replace("IPY_MODEL_", ""));
+  const script = await part(model, "script");
   const hidden = "const define = undefined, module = undefined;\n";
-  const url = URL.createObjectURL(new Blob([hidden, script.get("source")], { type: "text/javascript" }));
+  const url = URL.createObjectURL(new Blob([hidden, script.get("value")], { type: "text/javascript" }));
   await import(url);
   URL.revokeObjectURL(url);
 }
@@ -17,20 +19,21 @@ async function render({ model, el }) {
     plot.textContent = `plotly could not be loaded: ${error}. Run this cell again.`;
     return;
   }
+  const text = await part(model, "json");
   const clicked = ({ points: [point] }) => point.data.meta && model.send({ arm: point.data.meta, data: point.customdata });
 
   async function draw() {
-    const json = model.get("json");
+    const json = text.get("value");
     plot.hidden = !json;
     await globalThis.privlensDraw(plot, json && JSON.parse(json));
     plot.removeAllListeners?.("plotly_click");
     plot.on?.("plotly_click", clicked);
   }
 
-  model.on("change:json", draw);
+  text.on("change:value", draw);
   await draw();
   return () => {
-    model.off("change:json", draw);
+    text.off("change:value", draw);
     globalThis.privlensDraw(plot, null);
   };
 }

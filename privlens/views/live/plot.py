@@ -18,26 +18,26 @@ from plotly.offline import get_plotlyjs
 from ..theme import asset
 
 # %% ../../../nbs/api/views/live/plot.ipynb #d4531fe6
-class _Script(ipywidgets.Widget):  # type: ignore[misc]
-    source = traitlets.Unicode().tag(sync=True)
+class _Text(ipywidgets.Widget):  # type: ignore[misc]
+    value = traitlets.Unicode().tag(sync=True)
 
 
 @cache
-def _script() -> _Script:
-    return _Script(source=f"{get_plotlyjs()}\n;{asset('draw.js')}")
+def _script() -> _Text:
+    return _Text(value=f"{get_plotlyjs()}\n;{asset('draw.js')}")
 
 
 class Plot(anywidget.AnyWidget):  # type: ignore[misc]
-    """Shows `json`, a sheet's, or nothing if that is empty."""
+    """Shows `json.value`, a sheet's, or nothing if that is empty."""
 
     _esm, _css = asset("plot.js"), asset("widgets.css")
-    script = traitlets.Instance(_Script).tag(sync=True, **ipywidgets.widget_serialization)
-    json = traitlets.Unicode().tag(sync=True)
+    script = traitlets.Instance(_Text).tag(sync=True, **ipywidgets.widget_serialization)
+    json = traitlets.Instance(_Text).tag(sync=True, **ipywidgets.widget_serialization)
 
     def __init__(self) -> None:
         if _script().comm is None:  # all widgets were closed
             _script.cache_clear()
-        super().__init__(script=_script())
+        super().__init__(script=_script(), json=_Text())
 
     def on_click(self, handler: Callable[[str, Any], None]) -> None:
         """Call `handler` with the arm and the custom data of each point of an arm that is clicked."""

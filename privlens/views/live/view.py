@@ -110,7 +110,7 @@ class View(ipywidgets.VBox):  # type: ignore[misc]
             return Shown(above=paragraph(error if mistake else f"{type(error).__name__}: {error}", "error"))
 
     def _show(self, shown: Shown) -> None:
-        self._shown, self._plot.json = shown, shown.sheet.json() if shown.sheet else ""
+        self._shown, self._plot.json.value = shown, shown.sheet.json() if shown.sheet else ""
         self._above.value, self._below.value = shown.above, shown.below
         self._more.layout.display = None if shown.sheet else "none"
         self._fill_table()
