@@ -7,7 +7,7 @@ from scipy.stats import norm
 
 from privlens import PrivlensError, PrivlensWarning
 from privlens.compression.presets import paper_length
-from privlens.privacy.accounting import Budget, Steps, calibrate, epsilon_spent
+from privlens.privacy.accounting import Budget, Steps, _grid, _prv, calibrate, epsilon_spent
 from privlens.privacy.ledger import Entry, Ledger
 from privlens.privacy.private_training import rounded_up
 
@@ -55,6 +55,27 @@ def test_full_batches_match_the_exact_gaussian_mechanism(noise, steps):
     exact = brentq(lambda e: norm.cdf(mu / 2 - e / mu) - math.exp(e) * norm.cdf(-mu / 2 - e / mu) - 1e-5, 0, 30)
     tight, loose = (epsilon_spent([Steps(noise, 1, steps)], 1e-5, name).epsilon for name in ("prv", "rdp"))
     assert exact <= tight <= min(loose, exact + 0.025)
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
+@pytest.mark.parametrize(
+    ("history", "delta"),
+    [
+        ((Steps(0.9, 0.01, 300),), 1e-5),
+        ((Steps(1.5, 0.1, 20), Steps(4, 1, 3)), 1e-7),
+        ((Steps(0.8, 1e-4, 50),), 1e-3),  # here a single step's tail sets the width
+        ((Steps(300, 0.05, 2),), 1e-5),
+    ],
+)
+def test_the_grid_and_the_bound_are_those_of_opacus(history, delta):
+    from opacus.accountants import PRVAccountant
+    from opacus.accountants.analysis.prv import PoissonSubsampledGaussianPRV
+
+    stock, steps = PRVAccountant(), [kind.steps for kind in history]
+    stock.history = list(history)
+    prvs = [PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in history]
+    assert _grid(history, 0.003, delta / 1000) == stock._get_domain(prvs, steps, 0.003, delta / 1000)
+    assert _prv(history, delta, rough=1) == stock.get_epsilon(delta, eps_error=0.01)
 
 
 @pytest.mark.parametrize("epsilon", [0.05, 1, 30])

@@ -42,12 +42,25 @@ class Spent(NamedTuple):
     accountant: Accountant
 
 # %% ../../nbs/api/privacy/accounting.ipynb #34c2817f
+def _grid(history: tuple[Steps, ...], eps_error: float, delta_error: float) -> Any:
+    from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis.prv import Domain
+    from opacus.accountants.analysis.rdp import get_privacy_spent
+
+    orders, total = [order for order in _ORDERS if order in RDPAccountant.DEFAULT_ALPHAS], sum(s.steps for s in history)
+    singles = [_renyi(noise, rate)[np.isin(_ORDERS, orders)] for noise, rate, _ in history]
+    whole = sum(single * kind.steps for single, kind in zip(singles, history, strict=True))
+    tails = [(whole, delta_error / 4), *((single, delta_error / (8 * total)) for single in singles)]
+    width = max(*(get_privacy_spent(orders=orders, rdp=rdp, delta=delta)[0] for rdp, delta in tails), eps_error) + 3
+    return Domain.create_aligned(-width, width, eps_error / np.sqrt(total * np.log(12 / delta_error) / 2))
+
+
 def _prv(history: tuple[Steps, ...], delta: float, rough: float) -> float | None:
     from opacus.accountants import PRVAccountant
 
     class Bounded(PRVAccountant):  # type: ignore[misc]
-        def _get_domain(self, *arguments: object, **options: object) -> object:
-            domain = super()._get_domain(*arguments, **options)
+        def _get_domain(self, *, eps_error: float, delta_error: float, **_: object) -> object:
+            domain = _grid(history, eps_error, delta_error)
             if domain.size > _MOST_GRID:
                 raise MemoryError
             return domain
