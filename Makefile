@@ -58,13 +58,10 @@ drift: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python tools/pages.py
 
-.venv/installed: $(PACKAGING)
+.venv/installed-dev: EXTRAS := [dev]
+.venv/installed .venv/installed-dev: $(PACKAGING)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "privlens needs Python 3.11 or later: set PYTHON.")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@echo "Installing privlens and PyTorch into .venv. This takes a few minutes."
-	$(INSTALL) .
-	touch $@
-
-.venv/installed-dev: .venv/installed
-	$(INSTALL) '.[dev]'
-	touch $@
+	$(INSTALL) '.$(EXTRAS)'
+	touch .venv/installed $@
