@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from .runtime.collector import collect_seldom
+from .runtime.collector import collect_seldom, skip_iri_grammar
 from .runtime.errors import PrivlensError, WorkerError
 
 # %% ../nbs/api/cli.ipynb #7fd90185
@@ -281,6 +281,7 @@ def lab(
 def main() -> None:
     """Run the command in `sys.argv`."""
     collect_seldom()
+    skip_iri_grammar()
     for stream in (sys.stdout, sys.stderr):  # a console that lacks ε must not stop the work
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from privlens.runtime.collector import collect_seldom
+from privlens.runtime.collector import collect_seldom, skip_iri_grammar
 
 os.environ.setdefault("TQDM_DISABLE", "1")
 collect_seldom()
+skip_iri_grammar()
 
 ROOT = Path(__file__).parents[1]
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
