@@ -157,7 +157,8 @@ def test_a_clicked_head_of_the_users_run_in_a_busy_browser(page, toy_model, text
 def test_the_privatizer_the_budget_and_a_training_that_is_stopped_and_resumed(page, toy_model, toy_vectors, tmp_path):
     corpus, tour = tmp_path / "notes.csv", nbformat.read(ROOT / "nbs/tours/2-protect.ipynb", 4)
     corpus.write_text("text,label\n" + "".join(f"{['war', 'peace'][n % 2]} {n},{n % 2}\n" for n in range(1500)))
-    small = {"corpus": str(corpus), "model": toy_model, "measures": "accuracy", "batch_size": 8, "accountant": "rdp"}
+    small = {"corpus": str(corpus), "model": toy_model, "measures": "accuracy", "batch_size": 8}
+    small |= {"accountant": "rdp", "processes": 1}
     for cell in tour.cells:
         cell.source = cell.source.replace('"controls": ["baseline"]', f'"controls": [], **{small}')
         cell.source = cell.source.replace("privatizer()", f"privatizer(vectors={str(toy_vectors)!r})")

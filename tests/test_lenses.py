@@ -153,7 +153,7 @@ def test_surface_questions_are_true_and_words_alone_cannot_answer_them(material)
 @pytest.mark.slow
 def test_the_order_probe_finds_order_where_a_sentences_vector_holds_it(bert, material, monkeypatch):
     def weighted_by_position(sentences):
-        codes = {word: seeded(0, word.casefold()).normal(size=128) for sentence in sentences for word in sentence}
+        codes = {word: seeded(0, word.casefold()).normal(size=128) for word in set().union(*sentences)}
         means = [np.linspace(1, -1, len(s)) @ np.array([codes[word] for word in s]) for s in sentences]
         return np.array([means], np.float32)
 

@@ -122,7 +122,7 @@ def test_two_unseeded_runs_draw_different_noise(toy_model, texts, tmp_path):
 def test_a_changed_setting_redoes_only_what_it_affects(toy_model, texts, tmp_path):
     def run(**changes):
         settings = {"model": toy_model, "arms": {"a": WORDS}, "controls": ["baseline"], **QUICK} | changes
-        return Study(settings.pop("corpus", texts), **settings).run(tmp_path)
+        return Study(settings.pop("corpus", texts[:100]), **settings).run(tmp_path)
 
     def stages(arms, *names):
         return {f"{arm}/{name}" for arm in arms.split() for name in names}
@@ -141,7 +141,7 @@ def test_a_changed_setting_redoes_only_what_it_affects(toy_model, texts, tmp_pat
     (tmp_path / "arms/baseline/model/model.safetensors").write_bytes(b"cut")
     (tmp_path / "arms/a/lenses/rsa.json").write_text("[]")
     assert done(run()) == {"baseline/training", "a/lens-rsa"}
-    assert done(run(corpus=texts[:200])) == done(first)
+    assert done(run(corpus=texts[:80])) == done(first)
 
 
 def test_a_seeded_arm_is_not_reused_for_an_unseeded_one(toy_model, texts, tmp_path):
