@@ -119,7 +119,7 @@ def build():
     shutil.rmtree(ROOT / "_proc", ignore_errors=True)
     os.chdir(ROOT)
     gather(staged := proc_nbs(n_workers=0).resolve())
-    render_quarto(staged, ROOT / "_docs", n_workers=2)
+    render_quarto(staged, ROOT / "_docs", n_workers=1)  # two take as long, on twice the CPU
     script = f"{get_plotlyjs()}\n;{(ROOT / 'privlens/assets/draw.js').read_text()}"
     (ROOT / "_docs/assets").mkdir(exist_ok=True)
     (ROOT / "_docs/assets/figures.js").write_text(f"(function (define) {{\n{script}\n}}).call(globalThis);\n", "utf-8")
