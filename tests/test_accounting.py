@@ -64,6 +64,7 @@ def test_full_batches_match_the_exact_gaussian_mechanism(noise, steps):
         ((Steps(0.9, 0.01, 300),), 1e-5),
         ((Steps(1.5, 0.1, 20), Steps(4, 1, 3)), 1e-7),
         ((Steps(0.8, 1e-4, 50),), 1e-3),  # here a single step's tail sets the width
+        ((Steps(0.8, 1e-4, 50), Steps(0.7, 1e-4, 5), Steps(2, 1e-3, 10)), 1e-3),  # and here the middle one's
         ((Steps(300, 0.05, 2),), 1e-5),
     ],
 )
@@ -83,6 +84,10 @@ def test_calibration_spends_nearly_all_and_never_more(epsilon):
     earlier = [Steps(60, 0.1, 20)]
     noise = calibrate(epsilon, 1e-5, 0.05, 40, earlier=earlier)
     assert 0.99 * epsilon < epsilon_spent([*earlier, Steps(noise, 0.05, 40)], 1e-5).epsilon <= epsilon
+
+
+def test_a_delta_too_small_for_prv_falls_back_to_rdp():
+    assert epsilon_spent([Steps(5, 0.01, 10)], 5e-324).accountant == "rdp"
 
 
 def test_small_noise_falls_back_to_rdp_and_says_so():

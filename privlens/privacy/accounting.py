@@ -69,7 +69,7 @@ def _prv(history: tuple[Steps, ...], delta: float, rough: float) -> float | None
     accountant.history = list(history)
     try:
         found = float(accountant.get_epsilon(delta, eps_error=min(0.01, max(rough / 100, 1e-4))))
-    except (MemoryError, ValueError, RuntimeError, OverflowError):
+    except (MemoryError, ValueError, RuntimeError, ArithmeticError):
         return None
     return found if math.isfinite(found) else None
 
