@@ -158,7 +158,7 @@ def test_the_privatizer_the_budget_and_a_training_that_is_stopped_and_resumed(pa
     corpus, tour = tmp_path / "notes.csv", nbformat.read(ROOT / "nbs/tours/2-protect.ipynb", 4)
     corpus.write_text("text,label\n" + "".join(f"{['war', 'peace'][n % 2]} {n},{n % 2}\n" for n in range(1500)))
     small = {"corpus": str(corpus), "model": toy_model, "measures": "accuracy", "batch_size": 8}
-    small |= {"accountant": "rdp", "processes": 1}
+    small |= {"accountant": "rdp", "processes": 1, "epochs": 4}  # long enough to be stopped
     for cell in tour.cells:
         cell.source = cell.source.replace('"controls": ["baseline"]', f'"controls": [], **{small}')
         cell.source = cell.source.replace("privatizer()", f"privatizer(vectors={str(toy_vectors)!r})")
