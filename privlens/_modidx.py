@@ -1256,6 +1256,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'privlens/privacy/guarantee.py'),
                                             'privlens.privacy.guarantee.built_on': ( 'api/privacy/guarantee.html#built_on',
                                                                                      'privlens/privacy/guarantee.py'),
+                                            'privlens.privacy.guarantee.guarantee_in': ( 'api/privacy/guarantee.html#guarantee_in',
+                                                                                         'privlens/privacy/guarantee.py'),
                                             'privlens.privacy.guarantee.no_guarantee': ( 'api/privacy/guarantee.html#no_guarantee',
                                                                                          'privlens/privacy/guarantee.py'),
                                             'privlens.privacy.guarantee.spending': ( 'api/privacy/guarantee.html#spending',

@@ -18,7 +18,7 @@ from ..data.corpus import Corpus
 from ..lenses.intervals import Array
 from ..lenses.lens import Lens, Row
 from ..lenses.subject import Subject
-from ..privacy.guarantee import Guarantee
+from ..privacy.guarantee import guarantee_in
 from ..runtime.randomness import seeded
 from ..runtime.settings import Count
 from ..training.classification import Classification
@@ -81,9 +81,8 @@ class CanaryAudit(Audit):
 
     def other_canaries(self, subject: Subject) -> str | None:
         """Looking for the wrong canaries would find no leak, so a twin's guarantee is asked which it holds."""
-        file = subject.source.folder / "guarantee.json"
-        planted = Guarantee.load(file).parameters.get("canaries") if file.is_file() else None
-        if planted in (None, self.canaries.digest):
+        claim = guarantee_in(subject.source.folder)
+        if claim is None or claim.parameters.get("canaries") in (None, self.canaries.digest):
             return None
         return "the model was trained with other canaries; give the settings of its study, seed included"
 

@@ -16,7 +16,7 @@ from ..data.corpus import Corpus
 from ..lenses.lens import Row
 from ..lenses.subject import Subject
 from ..privacy.accounting import epsilon_spent
-from ..privacy.guarantee import Guarantee
+from ..privacy.guarantee import Guarantee, guarantee_in
 from ..privacy.ledger import Ledger
 from ..runtime.settings import Count
 
@@ -39,8 +39,7 @@ def audited_epsilon(canaries: int, guesses: int, right: int, delta: float) -> fl
 
 # %% ../../nbs/api/audits/one_run.ipynb #8d24c685
 def _claim(subject: Subject) -> Guarantee | None:
-    file = subject.source.folder / "guarantee.json"
-    return claim if file.is_file() and (claim := Guarantee.load(file)).formal else None
+    return claim if (claim := guarantee_in(subject.source.folder)) and claim.formal else None
 
 
 def _claimed(claim: Guarantee | None) -> float | None:

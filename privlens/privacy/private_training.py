@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .accounting import Accountant, epsilon_spent, say_if_rdp
-from .guarantee import Guarantee, no_guarantee
+from .guarantee import Guarantee, guarantee_in, no_guarantee
 from .ledger import Ledger, Unit
 
 # %% ../../nbs/api/privacy/private_training.ipynb #e544b992
@@ -66,8 +66,7 @@ def inherited(folders: Mapping[str, Path], unit: Unit, unit_is: str) -> tuple[Le
     """What the models in `folders`, named by their roles, have spent; and why no claim can rest on them, if so."""
     ledger = Ledger()
     for role, folder in folders.items():
-        if (folder / "guarantee.json").is_file():
-            earlier = Guarantee.load(folder / "guarantee.json")
+        if earlier := guarantee_in(folder):
             if earlier.kind != "dp-sgd" or ledger_of(earlier).units != {(unit, unit_is)}:
                 how = f"without DP-SGD for each {unit} ({unit_is})" if earlier.formal else "without a formal guarantee"
                 return ledger, f"{role} was trained {how}, on text that may be the same."
