@@ -14,6 +14,7 @@ from scipy import stats
 
 from privlens import Guarantee, PrivlensError, Rewriter, Study, load_results, stored_results, widgets
 from privlens.lenses.intervals import few, ratio, resampled_sums
+from privlens.study.findings import summarize
 from privlens.study.measuring import _pair
 from privlens.study.pareto import advice, frontier, judged, skill_changes, summarize_frontier
 from privlens.study.results import COLUMNS
@@ -109,6 +110,15 @@ def test_a_classifier_that_learnt_nothing_is_not_recommended():
     assert re.search(r": b \(.*\) leaks least.*commonest label: a\.", summarize_frontier(*run, 0.2)[0])
     run = made_up(accuracy=[0.85, 0.85, 0.8], membership_loss_auc=[0.8, 0.5, 0.6])
     assert "Even the baseline" in summarize_frontier(*run, 0.2)[-1]
+
+
+@pytest.mark.parametrize(("accuracy", "untaught"), [(0.855, True), (0.9, False)])
+def test_a_baseline_at_chance_does_not_make_a_protection_look_free(accuracy, untaught):
+    table, arms = made_up(accuracy=[accuracy] * 3)
+    arms = {name: arm | {"guarantee": {"void": False}} for name, arm in arms.items()}
+    (sentence,) = summarize(table.reindex(columns=COLUMNS).assign(dataset="notes"), arms)
+    assert ("cannot show what a protection costs" in sentence) == untaught
+    assert ("gap between seeds" in sentence) != untaught
 
 
 def test_an_attack_that_overturns_the_advice_is_named():

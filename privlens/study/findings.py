@@ -126,6 +126,12 @@ def _perplexity(rows: list[Any], baseline: Any, reseeded: Any) -> str:
     return f"Held-out perplexity is {baseline.value:.1f} without protection{again}. It is {listed(parts)}."
 
 
+_UNTAUGHT = (
+    "The baseline is not clearly better than that, so this run cannot show what a protection costs. Train for longer, "
+    "or on more records."
+)
+
+
 def _accuracy(rows: list[Any], baseline: Any, reseeded: Any) -> str:
     parts = listed([f"{row.value:.3f} for {row.arm}" for row in rows])
     floor = f"Always answering with the commonest label gives {rows[0].floor:.3f}."
@@ -203,12 +209,13 @@ def summarize(table: pd.DataFrame, arms: Mapping[str, Any]) -> list[str]:
     chosen, sentences = key_rows(table), []
     protected = [name for name in arms if not is_control(name)]
     for measure in ("perplexity", "accuracy", "rsa"):
-        rows = {row.arm: row for row in chosen[chosen.measure == measure].itertuples()}
+        rows: dict[Any, Any] = {row.arm: row for row in chosen[chosen.measure == measure].itertuples()}
         baseline, reseeded = rows.get("baseline"), rows.get("reseeded")
         if found := [rows[name] for name in protected if name in rows]:
             utility = _perplexity if measure == "perplexity" else _accuracy
             what = _rsa(found, reseeded) if measure == "rsa" else utility(found, baseline, reseeded)
-            sentences.append(f"{what} {_verdict(found, reseeded if baseline else None)}")
+            untaught = measure == "accuracy" and baseline is not None and baseline.low <= baseline.floor
+            sentences.append(f"{what} {_UNTAUGHT if untaught else _verdict(found, reseeded if baseline else None)}")
     sentences += _smaller(chosen, arms)
     if void := [name for name in protected if arms[name]["guarantee"]["void"]]:
         sentences.append(f"There is no formal guarantee for {listed(void)}.")
