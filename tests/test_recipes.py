@@ -114,6 +114,23 @@ def test_a_preset_plans_the_papers_steps_and_noise_on_sst2(data, toy_model):
     assert (claim.epsilon, claim.delta) == pytest.approx((4, 1 / 67349), rel=0.005)
 
 
+@pytest.mark.filterwarnings("ignore::privlens.PrivlensWarning")
+@pytest.mark.parametrize(
+    ("given", "baseline", "private"),
+    [({}, 40, 40), ({"unit": "user"}, 40, 40), ({"epochs": 1}, 4, 4), ({"batch_size": 2}, 200, 200)],
+)
+def test_a_small_corpus_is_read_often_enough_to_learn_from(given, baseline, private, toy_model, tmp_path):
+    rows = [{"text": f"note {n}", "label": n % 2, "who": n % 200} for n in range(400)]
+    pd.DataFrame(rows).to_csv(file := tmp_path / "notes.csv", index=False)
+    usual = {"corpus": str(file), "evaluation": str(file), "user": "who", "model": toy_model, "batch_size": 100}
+    plan = planned("private_finetuning", **usual | given, epsilon=4, accountant="rdp").study()._plan
+    assert {arm.name: plan.steps(arm) for arm in plan.arms} == {
+        "baseline": baseline,
+        "reseeded": baseline,
+        "epsilon-4": private,
+    }
+
+
 SMALL = {
     "frontier": (
         "-p keep None -p compression None -p stacks dp-record-8+student -p steps 3 -p seeds 1 -p sentences 20 "
@@ -121,11 +138,11 @@ SMALL = {
         ["reseeded", "dp-record-8", "teacher", "dp-record-8+student"],
     ),
     "private_finetuning": (
-        "-p label kind -p epsilon 4 -p batch_size 64 -p controls baseline -p processes 1",
+        "-p label kind -p epsilon 4 -p epochs 1 -p batch_size 64 -p controls baseline -p processes 1",
         ["epsilon-4"],
     ),
     "private_compression": (
-        "-p label kind -p batch_size 32 -p alpha 0.25 -p controls []",
+        "-p label kind -p epochs 1 -p batch_size 32 -p alpha 0.25 -p controls []",
         ["finetune", "teacher", "pretrained+dpkd", "structured", "unstructured"],
     ),
     "memorization": (

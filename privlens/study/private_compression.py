@@ -6,7 +6,7 @@
 __all__ = ['PrivateCompression']
 
 # %% ../../nbs/api/study/private_compression.ipynb #d962d7ce
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -15,6 +15,9 @@ from ..runtime.errors import unknown
 from ..runtime.settings import Positive, Share
 from .parameters import Several
 from .private_finetuning import PrivateFinetuning
+
+if TYPE_CHECKING:
+    from privlens.data.corpus import Corpus
 
 # %% ../../nbs/api/study/private_compression.ipynb #4c5fd621
 class PrivateCompression(PrivateFinetuning):
@@ -56,11 +59,11 @@ class PrivateCompression(PrivateFinetuning):
         loss = {"weight": self.distillation_weight, "temperature": self.temperature}
         return [spec | loss | ({"teacher_share": share} if share else {})]
 
-    def _arms(self) -> dict[str, Any]:
+    def _arms(self, corpus: "Corpus") -> dict[str, Any]:
         values = sorted(set(self._get("epsilon")), reverse=True)
         return {
             row + (f"-epsilon-{epsilon:g}" if len(values) > 1 else ""): [
-                self._private(epsilon, row),
+                self._private(epsilon, row, corpus),
                 *self._compression(row),
             ]
             for row in self.rows

@@ -97,20 +97,28 @@ class PrivateFinetuning(Parameters):
         found = getattr(self, name)
         return (self._usual() | (PAPER if self.preset else {})).get(name) if found is None else found
 
-    def _epochs(self, row: str) -> float:
-        usual = 20 if self.unit == "user" and self.corpus is None else 1
-        return self.epochs or (sum(paper_length(self.preset, row)[:2]) if self.preset else usual)
+    def _epochs(self, row: str, corpus: "Corpus", unit: str) -> float:
+        """By default one, or on a small corpus as many as give about 40 steps: a few steps teach a model nothing."""
+        if self.epochs:
+            return self.epochs
+        if self.preset:
+            return sum(paper_length(self.preset, row)[:2])
+        if self.corpus is None:
+            return 20 if unit == "user" else 1
+        units = len(set(corpus.users)) if unit == "user" and corpus.users else len(corpus)
+        return max(1, round(40 * min(1.0, self._get("batch_size") / units)))
 
-    def _private(self, epsilon: float, row: str) -> "DPSGD":
+    def _private(self, epsilon: float, row: str, corpus: "Corpus") -> "DPSGD":
         from privlens.study.private import DPSGD
 
         given = self.model_dump(include={"delta", "unit", "records_per_user", "noise_seed"})
         given |= {name: self._get(name) for name in ("clip_norm", "accountant") if self._get(name)}
         rate = self.private_learning_rate or (paper_length(self.preset, row).learning_rate if self.preset else 1e-3)
-        return DPSGD(epsilon=epsilon, epochs=self._epochs(row), learning_rate=rate, **given)
+        return DPSGD(epsilon=epsilon, epochs=self._epochs(row, corpus, self.unit), learning_rate=rate, **given)
 
-    def _arms(self) -> dict[str, Any]:
-        return {f"epsilon-{e:g}": self._private(e, "finetune") for e in sorted(set(self._get("epsilon")), reverse=True)}
+    def _arms(self, corpus: "Corpus") -> dict[str, Any]:
+        values = sorted(set(self._get("epsilon")), reverse=True)
+        return {f"epsilon-{epsilon:g}": self._private(epsilon, "finetune", corpus) for epsilon in values}
 
     def _measures(self) -> list[Any]:
         return ["accuracy" if self.task == "classification" else "perplexity", self._similarity("rsa")]
@@ -144,15 +152,15 @@ class PrivateFinetuning(Parameters):
         check_folder(Path(self.out).expanduser(), "study")
         task = {"name": self.task} | self.model_dump(include={"class_weights", "long_texts"}, exclude_none=True)
         task |= {"max_length": self._get("max_length")} if self.task == "classification" else {}
-        arms, (corpus, evaluation) = self._arms(), self._corpora()
+        corpus, evaluation = self._corpora()
         return Study(
             corpus,
             evaluation=evaluation,
             model=self._get("model"),
             task=task,
-            arms=arms,
+            arms=self._arms(corpus),
             measures=self.measures or self._measures(),
-            epochs=self.epochs or (self._epochs("finetune") if self.preset else 1),
+            epochs=self._epochs("finetune", corpus, "record"),
             batch_size=self._get("batch_size"),
             learning_rate=self.learning_rate,
             dropout=self._get("dropout"),
