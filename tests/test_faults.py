@@ -184,7 +184,7 @@ def find(process, name):
     return None
 
 
-VICTIMS = {"worker": "privlens.runtime.worker", "launcher": "torch.distributed.run", "kernel": "ipykernel_launcher"}
+VICTIMS = {"worker": "privlens.runtime.worker", "launcher": "torch.distributed.run", "kernel": "-Xfrozen_modules=off"}
 
 
 @pytest.mark.parametrize(

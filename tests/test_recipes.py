@@ -14,10 +14,10 @@ import pandas as pd
 import pytest
 from conftest import ROOT, command, snapshot
 
-from privlens import load_results, stored_results
+from privlens import PrivlensError, load_results, stored_results
 from privlens.runtime.plugins import resolve
 from privlens.study.parameters import assignments
-from privlens.study.running import RECIPES, recipe_path
+from privlens.study.running import RECIPES, recipe_path, run_recipe
 
 
 @pytest.fixture
@@ -129,6 +129,19 @@ def test_a_small_corpus_is_read_often_enough_to_learn_from(given, baseline, priv
         "reseeded": baseline,
         "epsilon-4": private,
     }
+
+
+def test_a_recipe_beside_a_clone_imports_the_package_and_the_users_modules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("privlens").mkdir()
+    Path("mine.py").write_text("WORD = 'found'")
+    cells = [
+        nbformat.v4.new_code_cell("out = None", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell("import mine\nfrom privlens import PrivlensError\nraise PrivlensError(mine.WORD)"),
+    ]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"language_info": {"name": "python"}}), "own.ipynb")
+    with pytest.raises(PrivlensError, match=r"^found$"):
+        run_recipe("own.ipynb", {}, tmp_path / "run")
 
 
 SMALL = {

@@ -111,11 +111,20 @@ def recipe_study(recipe: str, parameters: Mapping[str, Any], out: Path, method: 
     return typed.study(), typed.processes
 
 # %% ../../nbs/api/study/running.ipynb #91738c3c
+# privlens is imported before the working folder joins the path, where a clone's folder would hide an editable install.
+_LAUNCH = """
+import runpy, sys
+sys.path = [place for place in sys.path if place]
+import privlens
+runpy.run_module("ipykernel_launcher", run_name="__main__", alter_sys=True)
+"""
+
+
 class _ThisPython(AsyncKernelManager):
     @property
     def kernel_spec(self) -> KernelSpec:
         """This interpreter."""
-        argv = [sys.executable, "-Xfrozen_modules=off", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [sys.executable, "-Xfrozen_modules=off", "-c", _LAUNCH, "-f", "{connection_file}"]
         start = "from privlens.runtime.collector import collect_seldom; collect_seldom()"
         argv += ["--IPKernelApp.log_level=ERROR", f"--IPKernelApp.code_to_run={start}"]
         return KernelSpec(argv=argv, language="python", display_name="privlens")
