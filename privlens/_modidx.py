@@ -1633,7 +1633,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'privlens.study.leaks._each': ('api/study/leaks.html#_each', 'privlens/study/leaks.py'),
                                       'privlens.study.leaks._short_training': ( 'api/study/leaks.html#_short_training',
                                                                                 'privlens/study/leaks.py'),
-                                      'privlens.study.leaks._strongest': ('api/study/leaks.html#_strongest', 'privlens/study/leaks.py'),
+                                      'privlens.study.leaks.strongest': ('api/study/leaks.html#strongest', 'privlens/study/leaks.py'),
                                       'privlens.study.leaks.summarize_leaks': ( 'api/study/leaks.html#summarize_leaks',
                                                                                 'privlens/study/leaks.py')},
             'privlens.study.matching': { 'privlens.study.matching.leak_curves': ( 'api/study/matching.html#leak_curves',

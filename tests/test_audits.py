@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn import metrics
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from privlens import DPSGD, Canaries, PrivlensError, PrivlensWarning, Study, audit, compare, load_corpus
+from privlens import DPSGD, Canaries, PrivlensError, PrivlensWarning, Study, audit, compare, load_corpus, stored_results
 from privlens.audits import exposure
 from privlens.audits.membership import found_at
 from privlens.audits.one_run import audited_epsilon
@@ -385,3 +385,13 @@ def test_mistakes(call, message, tmp_path):
     with pytest.raises(PrivlensError, match=message):
         call(tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_headline_gives_each_arms_best_attack():
+    results = stored_results("memorization")
+    scores = results.table.pivot_table(index="arm", columns="measure", values="value")
+    membership = scores[[f"membership.{score}.auc" for score in ("loss", "reference", "zlib", "min_k")]]
+    author = scores[["author.accuracy", "author.accuracy.mean"]]
+    for title, attacks in (("membership AUC", membership), ("author recall", author)):
+        assert attacks.idxmax(axis=1).nunique() > 1
+        assert results.headline[title].to_dict() == pytest.approx(attacks.max(axis=1).to_dict(), abs=1e-3)

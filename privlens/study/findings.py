@@ -13,6 +13,8 @@ from typing import Any
 
 import pandas as pd
 
+from .leaks import strongest
+
 # %% ../../nbs/api/study/findings.ipynb #7f38bfb9
 def key_rows(table: pd.DataFrame) -> pd.DataFrame:
     """One row for each arm, measure and data set: the layer chosen on dev, or else the last."""
@@ -79,12 +81,14 @@ def headline(table: pd.DataFrame, arms: Mapping[str, Any]) -> pd.DataFrame:
             {f"{arm['epsilon_kind']} ε": arm["epsilon"]} if arm["epsilon"] else {}
         )
     found = pd.DataFrame.from_dict(rows, orient="index")
-    chosen = key_rows(table)
+    attacks = {"membership.best": r"membership\.\w+\.auc", "author.best": r"author\.accuracy(\.mean)?"}
+    best = [strongest(table, pattern).assign(measure=name) for name, pattern in attacks.items()]
+    chosen = pd.concat([key_rows(table), *(rows for rows in best if len(rows))])
     titles = {"words.kept": "words kept", "perplexity": "perplexity", "accuracy": "accuracy", "macro_f1": "macro-F1"}
     titles |= {"auroc": "AUROC", "rsa": "last-layer RSA", "cka": "last-layer CKA"}
     titles |= {"size.nonzero": "million weights", "latency": "latency (ms)"}
-    titles |= {"exposure": "exposure (bits)", "tab": "tab attack", "membership.loss.auc": "membership AUC"}
-    titles |= {"audited_epsilon": "audited ε", "author.accuracy": "author recall"}
+    titles |= {"exposure": "exposure (bits)", "tab": "tab attack", "membership.best": "membership AUC"}
+    titles |= {"audited_epsilon": "audited ε", "author.best": "author recall"}
     titles |= {"style.attribute_accuracy": "group found", "style.attribute_accuracy.retrained": "if retrained"}
     titles |= {"style.markers.corrected": "corrected", "style.markers.removed": "removed", "style.bleu": "BLEU"}
     titles |= {"style.perplexity": "perplexity", "style.task_accuracy": "task", "style.tpr_gap": "TPR-gap"}
