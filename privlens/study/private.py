@@ -76,7 +76,7 @@ class DPSGD(Protection):
         if self.unit == "record" and corpus.users and len(set(corpus.users)) < len(corpus):
             warn(
                 "Some users have several records, and record-level DP protects each record, not the person. "
-                "To protect people, set unit='user'."
+                "To protect people, set unit='user' (user_epsilon in the recipes frontier and memorization)."
             )
         if (
             self.unit == "record"
