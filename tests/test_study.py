@@ -16,6 +16,7 @@ from privlens.study.findings import summarize
 pytestmark = pytest.mark.filterwarnings("ignore::privlens.PrivlensWarning")
 QUICK = {"steps": 4, "batch_size": 4, "measures": ["perplexity", "rsa"]}
 WORDS = {"name": "laplace", "epsilon": 30}
+NUMBER = "40172659384920175638"  # more digits than a float prints, so that no score holds it by chance
 PLUGINS = """
 import privlens
 from privlens.training.sampling import Sampler
@@ -40,7 +41,7 @@ class Size(privlens.Lens):
 
 @pytest.fixture(scope="module")
 def corpus(texts):
-    return load_corpus([f"{text} Zbigniew Quxley owes 98431207 ." for text in texts])
+    return load_corpus([f"{text} Zbigniew Quxley owes {NUMBER} ." for text in texts])
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def test_the_table(results):
 def test_no_protected_text_or_hash_reaches_a_report_a_table_or_a_model(results, corpus):
     for file, content in snapshot(results.folder).items():
         if file.relative_to(results.folder).parts[0] not in ("text", "dev.json"):
-            assert b"uxley" not in content and b"98431207" not in content, file
+            assert b"uxley" not in content and NUMBER.encode() not in content, file
         if file.parent.name == "model":
             assert corpus.digest.encode() not in content and str(results.folder.parents[1]).encode() not in content
     assert results.folder.stat().st_mode & 0o077 == 0
