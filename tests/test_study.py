@@ -146,13 +146,11 @@ def test_a_changed_setting_redoes_only_what_it_affects(toy_model, texts, tmp_pat
 
 
 def test_a_seeded_arm_is_not_reused_for_an_unseeded_one(toy_model, texts, tmp_path):
-    for arm, formal in ((WORDS | {"noise_seed": 987654321}, False), (WORDS, True)):
+    for arm, formal in ((WORDS | {"noise_seed": int(NUMBER)}, False), (WORDS, True)):
         results = Study(texts, model=toy_model, arms={"a": arm}, controls=[], **QUICK).run(tmp_path)
         assert "a/text" in done(results) and results.table.epsilon.notna().all() == formal
         assert Guarantee.load(tmp_path / "arms/a/model/guarantee.json").formal == formal
-        assert not any(
-            b"987654321" in content for file, content in snapshot(tmp_path).items() if file.suffix != ".html"
-        )
+        assert not any(NUMBER.encode() in content for content in snapshot(tmp_path).values())
 
 
 @pytest.mark.full
